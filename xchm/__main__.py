@@ -1,0 +1,5 @@
+"""``python -m xchm``."""
+
+from xchm.cli import main
+
+raise SystemExit(main())

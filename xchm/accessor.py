@@ -1,0 +1,44 @@
+"""``.chm`` on Datasets and DataArrays. It binds the free functions and does nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+
+import xarray as xr
+
+from xchm.assessment.intervals import interval
+from xchm.imagery.prepare import prepare
+from xchm.mapping.predict import predict
+from xchm.mapping.store import to_zarr
+from xchm.training.fit import fit
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class _Bound(Generic[P, R]):
+    """A method whose ``self`` is the xarray object, so the signature and docstring carry over."""
+
+    def __init__(self, function: Callable[Concatenate[Any, P], R]) -> None:
+        self.function = function
+
+    def __get__(self, accessor: Accessor | None, owner: type) -> Callable[P, R]:
+        function: Any = self.function
+        return function if accessor is None else MethodType(function, accessor._data)  # type: ignore[no-any-return]
+
+
+@xr.register_dataset_accessor("chm")
+@xr.register_dataarray_accessor("chm")
+class Accessor:
+    """Canopy height mapping. Each method is the function of the same name in ``xchm``."""
+
+    def __init__(self, data: xr.Dataset | xr.DataArray) -> None:
+        self._data = data
+
+    prepare = _Bound(prepare)
+    fit = _Bound(fit)
+    predict = _Bound(predict)
+    interval = _Bound(interval)
+    to_zarr = _Bound(to_zarr)

@@ -1,0 +1,57 @@
+"""``xchm demo``: the whole path from STAC items to a map, on a simulated scene."""
+
+from __future__ import annotations
+
+from itertools import count
+from pathlib import Path
+
+import odc.stac
+import rioxarray  # noqa: F401  (It registers .rio.)
+
+import xchm
+from xchm.cli.picture import save_picture
+from xchm.uncertainty.metrics import scores
+
+_DATES = 8
+_BUFFER = 8
+
+
+def run(folder: Path | None, size: int, steps: int) -> None:
+    folder = _empty_folder(folder)
+    print(
+        "All data here are simulated. The model is for the demo only, and is refused on real imagery."
+    )
+    simulated, height = xchm.sample.forest(size, _DATES)
+    items = xchm.sample.write_items(simulated, folder / "imagery")
+    surveyed = size * 2 // 3
+    height[:, :surveyed].rio.to_raster(folder / "simulated_lidar.tif", driver="COG")
+    print(f"Wrote {len(items)} STAC items, and heights for the western two thirds.", flush=True)
+
+    cube = xchm.prepare(odc.stac.load(items, chunks={}), items=items)
+    model = xchm.fit(cube, folder / "simulated_lidar.tif", max_steps=steps)
+    model.save(folder / "model.safetensors")
+    xchm.to_zarr(xchm.predict(cube, model), folder / "map.zarr")
+
+    result = xchm.open_map(folder / "map.zarr").load()
+    east = {"x": slice(min(surveyed + _BUFFER, size - 1), None)}
+    layers = (layer[east].values for layer in (result["height"], result["variance"], height))
+    estimate, variance, truth = layers
+    held_out = scores(estimate, variance, truth, result.attrs["residual_quantiles"])
+    guess = float(abs(height[east] - model.spec.target.mean).mean())
+    print(model)
+    print(
+        f"Held-out eastern strip (simulated): MAE {held_out['mae']:.2f} m, RMSE "
+        f"{held_out['rmse']:.2f} m, 90% intervals cover {held_out['coverage_90']:.0%}. "
+        f"The training mean would give MAE {guess:.2f} m."
+    )
+    save_picture(folder / "demo.png", simulated, height, result, surveyed)
+    print(f"The picture is {folder / 'demo.png'}, and the map {folder / 'map.zarr'}.")
+
+
+def _empty_folder(folder: Path | None) -> Path:
+    if folder is None:
+        names = (Path("xchm-demo" + f"-{i}" * (i > 1)) for i in count(1))
+        return next(path for path in names if not path.exists())
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise FileExistsError(f"{folder} already exists and is not empty. Name a new folder.")
+    return folder

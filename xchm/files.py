@@ -1,0 +1,31 @@
+"""Write a file or a folder whole, or not at all."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+
+@contextmanager
+def staged(destination: str | os.PathLike[str], overwrite: bool) -> Iterator[Path]:
+    """Give a path to write to, which becomes ``destination`` if the block succeeds."""
+    path = Path(destination).expanduser().resolve()
+
+    def refuse_existing() -> None:
+        if path.exists() and not overwrite:
+            raise FileExistsError(
+                f"{destination} already exists. Choose another name, or pass overwrite=True."
+            )
+
+    refuse_existing()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=f".{path.name}.unfinished-", dir=path.parent) as folder:
+        draft = Path(folder, "new")
+        yield draft
+        refuse_existing()  # Another run may have finished meanwhile.
+        if path.is_dir() and draft.is_dir():
+            path.rename(Path(folder, "old"))
+        draft.replace(path)

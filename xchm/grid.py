@@ -1,0 +1,201 @@
+"""Where a raster's pixels lie.
+
+Errors here are plain ``ValueError`` that complete the sentence "The cube ...", so that callers
+can say which input is meant.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+import xarray as xr
+
+if TYPE_CHECKING:
+    from affine import Affine
+    from pyproj import CRS
+
+Raster = TypeVar("Raster", xr.Dataset, xr.DataArray)
+Window = tuple[slice, slice]
+
+_AXES = {"x": ("x", "lon", "longitude", "easting"), "y": ("y", "lat", "latitude", "northing")}
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """Evenly spaced pixel centres, from west to east and from north to south."""
+
+    crs: CRS | None
+    x: np.ndarray
+    y: np.ndarray
+    pixel_width: float
+    pixel_height: float
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.y), len(self.x)
+
+    @property
+    def transform(self) -> Affine:
+        from affine import Affine
+
+        west, _, _, north = self.bounds
+        return Affine(self.pixel_width, 0, west, 0, -self.pixel_height, north)
+
+    @property
+    def bounds(self) -> tuple[float, float, float, float]:
+        """West, south, east and north edges."""
+        dx, dy = self.pixel_width / 2, self.pixel_height / 2
+        edges = self.x[0] - dx, self.y[-1] - dy, self.x[-1] + dx, self.y[0] + dy
+        return float(edges[0]), float(edges[1]), float(edges[2]), float(edges[3])
+
+    def __getitem__(self, window: Window) -> Grid:
+        rows, columns = window
+        return Grid(self.crs, self.x[columns], self.y[rows], self.pixel_width, self.pixel_height)
+
+    def coords(self, flips: dict[str, slice] | None = None) -> dict[str, xr.Variable]:
+        """CF coordinates, with the axes in ``flips`` reversed."""
+        assert self.crs is not None
+        flips = flips or {}
+        coords, origin = {}, {}
+        for axis, step in ("y", -self.pixel_height), ("x", self.pixel_width):
+            centres = getattr(self, axis)[flips.get(axis, slice(None))]
+            step = -step if axis in flips else step
+            origin[axis] = centres[0] - step / 2, step
+            attrs = {"standard_name": f"projection_{axis}_coordinate", "units": "m"}
+            attrs["axis"] = axis.upper()
+            coords[axis] = xr.Variable(axis, centres, attrs, {"_FillValue": None})
+        terms = (*origin["x"], 0, origin["y"][0], 0, origin["y"][1])
+        mapping = self.crs.to_cf() | {"GeoTransform": " ".join(str(float(t)) for t in terms)}
+        mapping["spatial_ref"] = mapping["crs_wkt"]
+        return coords | {"spatial_ref": xr.Variable((), np.int32(0), mapping)}
+
+
+def widen_span(span: slice, margin: int, size: int) -> tuple[slice, slice]:
+    """The span with a margin, clipped to ``size``, and the span's place inside that.
+
+    >>> widen_span(slice(5, 8), 2, 9)
+    (slice(3, 9, None), slice(2, 5, None))
+    """
+    start = max(span.start - margin, 0)
+    return slice(start, min(span.stop + margin, size)), slice(span.start - start, span.stop - start)
+
+
+def widen(window: Window, margin: int, shape: tuple[int, ...]) -> tuple[Window, Window]:
+    """`widen_span` along both axes."""
+    rows, columns = widen_span(window[0], margin, shape[0]), widen_span(window[1], margin, shape[1])
+    return (rows[0], columns[0]), (rows[1], columns[1])
+
+
+def spans(size: int, step: int) -> list[slice]:
+    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+def north_up(raster: Raster) -> tuple[Raster, Grid, dict[str, slice]]:
+    """The raster turned north up, its grid, and the indexers that turn it back."""
+    raster = raster.rename(_axis_names(raster))
+    flips = {
+        axis: slice(None, None, -1)
+        for axis, sign in (("x", 1), ("y", -1))
+        if sign * (float(raster[axis][-1]) - float(raster[axis][0])) < 0
+    }
+    raster = raster.isel(flips)
+    x, y = (raster[axis].values.astype(np.float64) for axis in "xy")
+    stated = _stated_transform(raster)
+    width, height = _spacing(x, "x"), _spacing(y, "y")
+    width = width or height or (abs(stated[0]) if stated else 0.0)
+    if not width:
+        raise ValueError("is one pixel of unknown size. Set it with .rio.write_transform().")
+    height = height or width
+    if _has_corner_coordinates(raster, x[0], width):
+        x, y = x + width / 2, y - height / 2
+    return raster, Grid(_crs_of(raster), x, y, width, height), flips
+
+
+def _axis_names(raster: Raster) -> dict[Any, str]:
+    names = {}
+    for axis, aliases in _AXES.items():
+        found = [dim for dim in raster.dims if str(dim).lower() in aliases]
+        if len(found) != 1 or found[0] not in raster.coords:
+            raise ValueError(
+                f"has no {axis} dimension with coordinates; its dimensions are "
+                f"{list(raster.dims)}. Name it with .rename() and .assign_coords()."
+            )
+        if not raster.sizes[found[0]]:
+            raise ValueError(
+                f"is empty along {axis}. Check the bounds and the order of the slice that cut it."
+            )
+        if found[0] != axis:
+            names[found[0]] = axis
+    return names
+
+
+def _spacing(centres: np.ndarray, axis: str) -> float:
+    if len(centres) == 1:
+        return 0.0
+    step = (centres[-1] - centres[0]) / (len(centres) - 1)
+    # A tenth of a pixel allows for coordinates that were stored as float32.
+    if not np.abs(centres - centres[0] - step * np.arange(len(centres))).max() < abs(step) / 10:
+        raise ValueError(
+            f"has unevenly spaced {axis} coordinates. Sort it with .sortby(), and mask with "
+            ".where() without dropping rows or columns."
+        )
+    return float(abs(step))
+
+
+def _parts(raster: Raster) -> list[Any]:
+    return [raster, *raster.data_vars.values()] if isinstance(raster, xr.Dataset) else [raster]
+
+
+def _crs_of(raster: Raster) -> CRS | None:
+    from pyproj import CRS
+    from pyproj.exceptions import CRSError
+
+    parts = _parts(raster)
+    try:
+        # A grid mapping comes first: reprojection leaves the other hints stale.
+        if (mapping := _grid_mapping(raster)) is not None:
+            return CRS.from_cf(mapping)
+        hints = [raster.coords["epsg"].item()] if "epsg" in raster.coords else []
+        hints += [part.attrs.get("crs") for part in parts]
+        return next((CRS.from_user_input(hint) for hint in hints if hint), None)
+    except CRSError as error:
+        raise ValueError(f"has a CRS that can't be read ({error}). Use .rio.write_crs().") from None
+
+
+def _grid_mapping(raster: Raster) -> dict[str, Any] | None:
+    variables = raster.variables if isinstance(raster, xr.Dataset) else raster.coords
+    names = [(part.attrs | part.encoding).get("grid_mapping") for part in _parts(raster)]
+    for name in *names, "spatial_ref", "crs":
+        attrs = variables[name].attrs if name in variables else {}
+        if attrs.keys() & {"crs_wkt", "spatial_ref", "grid_mapping_name"}:
+            return dict(attrs)
+    return None
+
+
+def _loader_transform(raster: Raster) -> tuple[float, float] | None:
+    """Pixel width and western edge from stackstac's attribute, which slicing leaves stale."""
+    for part in _parts(raster):
+        transform = part.attrs.get("transform")
+        if transform is not None and not isinstance(transform, str):
+            terms = tuple(transform)
+            return float(terms[0]), float(terms[2])
+    return None
+
+
+def _stated_transform(raster: Raster) -> tuple[float, float] | None:
+    if terms := str((_grid_mapping(raster) or {}).get("GeoTransform", "")).split():
+        return float(terms[1]), float(terms[0])
+    return _loader_transform(raster)
+
+
+def _has_corner_coordinates(raster: Raster, x: float, width: float) -> bool:
+    """stackstac labels pixels by their top left corner unless told otherwise."""
+    stated = _loader_transform(raster)
+    if stated is None and "epsg" in raster.coords:
+        stated = width, 0.0  # Its attributes are gone, but it snaps edges to whole pixels.
+    if stated is None or not stated[0]:
+        return False
+    pixels = (x - stated[1]) / stated[0]
+    return bool(np.isclose(width, stated[0]) and abs(pixels - round(pixels)) < 0.01)

@@ -1,0 +1,73 @@
+"""Turn a cube's stored values into reflectance, step by step, and mosaic a pass."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from xchm.errors import CubeError
+
+SCALE = 10_000  # Digital numbers to one unit of reflectance.
+REFLECTANCE_LIMIT = 10  # No reflectance is this high, and no image's digital numbers this low.
+_SATURATED = 65_535
+_ENOUGH_TO_JUDGE = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Coding:
+    """The file's number is ``value * gain + undo[step]``; ``offset[step]`` comes off that."""
+
+    gain: int
+    undo: np.ndarray
+    offset: np.ndarray
+    nodata: Mapping[str, float]
+    zero_is_valid: bool = False
+
+    def file_numbers(self, values: np.ndarray, band: str, step: int) -> np.ndarray:
+        """The digital numbers as the file had them, NaN where missing."""
+        numbers = np.multiply(values, self.gain, dtype=np.float64)
+        numbers += self.undo[step]
+        missing = (numbers < -999.5) | (numbers == _SATURATED)
+        if not self.zero_is_valid:
+            missing |= np.abs(numbers) < 0.01
+        if band in self.nodata:
+            missing |= values == self.nodata[band]
+        numbers[missing] = np.nan
+        return numbers
+
+    def decode(self, values: np.ndarray, band: str, step: int) -> np.ndarray:
+        """Reflectance times `SCALE`, NaN where missing."""
+        numbers = self.file_numbers(values, band, step)
+        numbers -= self.offset[step]
+        self._check(numbers[::4, ::4], band, step)
+        return numbers
+
+    def mosaic(self, layers: Iterable[tuple[int, np.ndarray]], band: str) -> np.ndarray:
+        """Decode each step's values, then fill the first one's holes from the others."""
+        decoded = (self.decode(values, band, step) for step, values in layers)
+        numbers = next(decoded)
+        while (holes := np.isnan(numbers)).any() and (below := next(decoded, None)) is not None:
+            np.copyto(numbers, below, where=holes)
+        return numbers
+
+    def _check(self, numbers: np.ndarray, band: str, step: int) -> None:
+        """Metadata outlives arithmetic on the pixels, so it may no longer describe them."""
+        known = numbers[np.isfinite(numbers)]
+        if known.size < _ENOUGH_TO_JUDGE:
+            return
+        typical = np.median(known)
+        seen = f"{band} has a median reflectance of {typical / SCALE:.3g} at time step {step}"
+        fractional = 0 < typical + self.offset[step] < 1 and self.gain == 1
+        if typical > REFLECTANCE_LIMIT * SCALE or fractional:
+            raise CubeError(
+                f"{seen}: the cube mixes digital numbers and reflectance, or was rescaled after "
+                "prepare. Prepare each source as loaded, and combine or mask afterwards."
+            )
+        # Atmospheric correction can push the two blue bands below zero over wide areas.
+        if typical < -400 and band not in ("B01", "B02"):
+            raise CubeError(
+                f"{seen}: the offset came off twice. If you subtracted it yourself, call "
+                ".chm.prepare(offset=0); else prepare the cube as loaded, before any arithmetic."
+            )

@@ -1,0 +1,167 @@
+"""A user's cube, checked and understood but not yet read."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from xchm.errors import CubeError
+from xchm.grid import Grid, north_up
+from xchm.imagery.bands import BANDS, find_layers
+from xchm.imagery.coding import Coding
+from xchm.imagery.metadata import SIMULATED, Record, records_from_cube, records_from_items
+from xchm.imagery.passes import Pass, merge_passes
+from xchm.imagery.radiometry import settle_coding
+
+# A scalar coordinate that marks a prepared cube: it outlives operations that drop attributes.
+MARK = "xchm_prepared"
+_LEVELS = ("L1C", "L2A")
+
+
+@dataclass(frozen=True, eq=False)
+class Cube:
+    """``layers`` hold the user's own values as (time, y, x), north up; ``flips`` undoes that."""
+
+    layers: Mapping[str, xr.Variable]
+    coding: Coding
+    passes: Sequence[Pass]
+    grid: Grid
+    flips: dict[str, slice]
+    level: str
+    simulated: bool
+
+    @property
+    def bands(self) -> list[str]:
+        return [name for name in self.layers if name in BANDS]
+
+    @property
+    def resolution(self) -> float:
+        return self.grid.pixel_width
+
+
+def inspect(
+    data: xr.Dataset | xr.DataArray, items: Any = None, offset: Any = None, level: str | None = None
+) -> Cube:
+    """Check everything that can be checked, reading at most a small sample of pixels."""
+    if not isinstance(data, xr.Dataset | xr.DataArray):
+        raise CubeError(f"A cube is an xarray Dataset or DataArray; got {type(data).__name__}.")
+    try:
+        data, grid, flips = north_up(data)  # type: ignore[type-var]
+    except ValueError as error:
+        raise CubeError(f"The cube {error}") from None
+    _check_metres(grid)
+    found = find_layers(_with_time_axis(data))
+    layers = _as_series(found)
+    first = next(iter(found.values()))
+    attrs = {**(data[MARK].attrs if MARK in data.coords else {}), **first.attrs, **data.attrs}
+    records = records_from_cube(first, attrs) if items is None else records_from_items(first, items)
+    every = [record for step in records for record in step]
+    level = _settle_level(level, every, attrs, layers)
+    from_stackstac = "epsg" in first.coords or "id" in first.coords
+    origin = "prepared" if MARK in data.coords else "stackstac" if from_stackstac else None
+    times = first["time"].values
+    return Cube(
+        layers=layers,
+        coding=settle_coding(layers, times, records, offset, origin),
+        passes=merge_passes(times, records),
+        grid=grid,
+        flips=flips,
+        level=level,
+        simulated=bool(attrs.get(SIMULATED)) or any(record.simulated for record in every),
+    )
+
+
+def _check_metres(grid: Grid) -> None:
+    from pyproj import Proj
+
+    if grid.crs is None:
+        raise CubeError("The cube has no CRS. Set it with .rio.write_crs('EPSG:...').")
+    fix = "Load it in UTM, or use .rio.reproject(cube.rio.estimate_utm_crs(), resolution=10)."
+    unit = grid.crs.axis_info[0].unit_name
+    if not grid.crs.is_projected or grid.crs.axis_info[0].unit_conversion_factor != 1:
+        raise CubeError(f"The cube's CRS, {grid.crs.name}, counts in {unit}s, not metres. {fix}")
+    if grid.pixel_width < 0.1:
+        raise CubeError(
+            f"The cube's pixels are {grid.pixel_width:.2g} wide, which looks like degrees, but its "
+            f"CRS, {grid.crs.name}, is in metres. Set the true CRS with .rio.write_crs(). {fix}"
+        )
+    if not np.isclose(grid.pixel_width, grid.pixel_height, rtol=0.01):
+        size = f"{grid.pixel_width:g} by {grid.pixel_height:g} m"
+        raise CubeError(f"The cube's pixels are {size}, not square. {fix}")
+    projection = Proj(grid.crs)
+    centre = projection(grid.x.mean(), grid.y.mean(), inverse=True)
+    stretch = projection.get_factors(*centre).areal_scale ** 0.5
+    if 0.05 < abs(stretch - 1) < np.inf:
+        raise CubeError(f"{grid.crs.name} stretches metres by {stretch:.2f} here. {fix}")
+
+
+def _with_time_axis(data: xr.Dataset | xr.DataArray) -> xr.Dataset | xr.DataArray:
+    name = next((name for name in ("time", "t", "date") if name in data.coords), None)
+    if name is None:
+        raise CubeError(
+            f"The cube has no 'time' coordinate; its dimensions are {list(data.dims)}. "
+            "Add the dates with .assign_coords(time=...) or .expand_dims(time=...)."
+        )
+    if name != "time":
+        data = data.rename({name: "time"})
+    if not data["time"].ndim:
+        data = data.expand_dims("time")
+    elif data["time"].dims != ("time",):
+        data = data.swap_dims({data["time"].dims[0]: "time"})
+    values = data["time"].values
+    times = pd.to_datetime(values.astype(str), utc=True, format="ISO8601", errors="coerce")
+    if values.dtype.kind in "iuf" or not len(values) or times.hasnans:
+        raise CubeError(
+            f"The cube's times must be dates, at least one; got {values[:3]} ({values.dtype}). "
+            "Check the selection, or set them with .assign_coords(time=...)."
+        )
+    return data.assign_coords(time=times.tz_localize(None).as_unit("ns"))
+
+
+def _as_series(found: Mapping[str, xr.DataArray]) -> dict[str, xr.Variable]:
+    dims = ("time", "y", "x")
+    if odd := {name: layer.dims for name, layer in found.items() if set(layer.dims) != set(dims)}:
+        raise CubeError(
+            f"Each band needs the dimensions {dims}; got {odd}. Use .isel() or .drop_vars()."
+        )
+    layers = {name: layer.variable.transpose(*dims) for name, layer in found.items()}
+    if any(layer.chunks for layer in layers.values()):
+        unified = xr.Dataset(layers).unify_chunks()
+        unified = unified.chunk(unified.chunksizes)
+        return {name: unified.variables[name] for name in layers}
+    return layers
+
+
+def _settle_level(
+    level: str | None,
+    records: Sequence[Record],
+    attrs: Mapping[str, Any],
+    layers: Mapping[str, Any],
+) -> str:
+    named = {record.level for record in records if record.level}
+    if len(named) > 1:
+        raise CubeError("The cube mixes L1C and L2A items. Load one product level.")
+    if level is not None:
+        level = str(level).upper()
+        if level not in _LEVELS:
+            raise CubeError(f"level= must be 'L1C' or 'L2A'; got {level!r}.")
+        if named - {level}:
+            raise CubeError(f"level={level!r}, but the items are {named.pop()}. Leave level= out.")
+        return level
+    stated = str(attrs.get("processing_level")).upper()
+    hints = [
+        *named,
+        *(name for name in _LEVELS if name[1:] in stated),
+        *(name for name, layer in (("L1C", "B10"), ("L2A", "SCL")) if layer in layers),
+    ]
+    if not hints:
+        raise CubeError(
+            "Can't tell the cube's product level. Call .chm.prepare(level='L2A') for surface "
+            "reflectance or level='L1C' for top of atmosphere, or pass its STAC items as items=."
+        )
+    return hints[0]

@@ -1,0 +1,157 @@
+"""What STAC says about each time step, from the cube's coordinates or from the items."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from xchm.errors import CubeError
+from xchm.imagery.bands import BANDS, standard_name
+
+OFFSET = 1000
+SIMULATED = "xchm:simulated"
+
+_FIELDS = {
+    "id": ("id",),
+    "uri": ("s2:product_uri", "sentinel:product_id"),
+    "baseline": ("s2:processing_baseline", "sentinel:processing_baseline", "processing:version"),
+    "removed": ("earthsearch:boa_offset_applied", "sentinel:boa_offset_applied"),
+    "datatake": ("s2:datatake_id", "eopf:datatake_id"),
+    "product": ("s2:product_type", "product:type"),
+    "generated": ("s2:generation_time", "processing:datetime"),
+    "cloud_cover": ("eo:cloud_cover",),
+    "simulated": (SIMULATED,),
+}
+_EARTH_SEARCH_L2A = re.compile(r"S2\w_\d{1,2}[A-Z]{3}_\d{8}_\d+_L2A")
+
+
+@dataclass(frozen=True)
+class Record:
+    """One item's facts. ``offset`` is in its files; ``declared`` is what its assets claim."""
+
+    id: str
+    level: str | None
+    baseline: float | None
+    offset: int | None
+    declared: int | None
+    datatake: str
+    generated: str
+    cloud_cover: float
+    simulated: bool
+
+
+def read_record(properties: Mapping[str, Any], scaling: Any, earth_search: bool) -> Record:
+    facts = {
+        field: next((properties[key] for key in keys if _is_given(properties.get(key))), None)
+        for field, keys in _FIELDS.items()
+    }
+    name = str(facts["id"] or "")
+    names = f"{facts['product']} {facts['uri']} {name} {facts['datatake']}"
+    level = re.search(r"(?:MSIL?|_L)(1C|2A)", names)
+    baseline = None
+    if re.fullmatch(r"\d{1,2}(\.\d{1,2})?", str(facts["baseline"])):
+        baseline = float(facts["baseline"])
+    elif match := re.search(r"_N(\d\d)\.?(\d\d)", names):
+        baseline = float(f"{match[1]}.{match[2]}")
+
+    if _is_true(facts["removed"]):
+        offset = 0
+    elif baseline is None or baseline > 99:  # 99.99 marks products from outside the baselines.
+        offset = None
+    elif baseline < 4:
+        offset = 0
+    elif facts["removed"] is not None or _EARTH_SEARCH_L2A.fullmatch(name):
+        offset = None  # In this collection both encodings occur under a false flag.
+    else:
+        offset = OFFSET
+
+    declared = None
+    if isinstance(scaling, Mapping) and scaling.get("scale", 1) != 1:
+        declared = round(-scaling.get("offset", 0) / scaling["scale"])
+    elif earth_search and baseline is not None:
+        declared = OFFSET if baseline >= 4 else 0  # stackstac drops what items disagree on.
+    return Record(
+        id=name,
+        level=f"L{level[1]}" if level else None,
+        baseline=baseline,
+        offset=offset,
+        declared=declared,
+        datatake=re.sub(r"_N\d\d\.\d\d$", "", str(facts["datatake"] or "")),
+        generated=str(facts["generated"] or ""),
+        cloud_cover=np.nan if facts["cloud_cover"] is None else float(facts["cloud_cover"]),
+        simulated=_is_true(facts["simulated"]),
+    )
+
+
+def _is_given(value: Any) -> bool:
+    return value is not None and str(value) not in ("", "nan", "None")
+
+
+def _is_true(value: Any) -> bool:
+    """Saving a cube turns flags into numbers or text."""
+    return str(value).lower() in ("true", "1", "1.0")
+
+
+def records_from_cube(band: xr.DataArray, attrs: Mapping[str, Any]) -> list[list[Record]]:
+    """One record a step. stackstac makes a property a scalar when all items agree on it."""
+    steps = band.sizes["time"]
+    columns = {
+        key: np.broadcast_to(band.coords[key].values, steps).tolist()
+        for keys in _FIELDS.values()
+        for key in keys
+        if key in band.coords and set(band.coords[key].dims) <= {"time"}
+    }
+    scaling = band.coords["raster:bands"].values.flat[0] if "raster:bands" in band.coords else None
+    earth_search = any(str(name).startswith("earthsearch:") for name in band.coords)
+    rows = ({**attrs, **{key: values[i] for key, values in columns.items()}} for i in range(steps))
+    return [[read_record(row, scaling, earth_search)] for row in rows]
+
+
+def records_from_items(band: xr.DataArray, items: Any) -> list[list[Record]]:
+    """The items behind each step: by id if the cube has ids, else by time."""
+    parsed = [_read_item(item) for item in _each_item(items)]
+    times = band["time"].values
+    if "id" in band.coords:
+        by_id = {record.id: [record] for _, record in parsed}
+        ids = np.broadcast_to(band["id"].values, len(times))
+        records = [by_id.get(str(name), []) for name in ids]
+    else:
+        records = [[] for _ in times]
+        for time, record in parsed:
+            gaps = np.abs(times - time)
+            # A loader that groups by solar day stamps a step with its first item's time.
+            for step in np.flatnonzero((gaps == gaps.min()) & (gaps < np.timedelta64(12, "h"))):
+                records[step].append(record)
+    if missing := [str(time)[:19] for time, found in zip(times, records, strict=True) if not found]:
+        raise CubeError(
+            f"items= has no item for {len(missing)} of the cube's {len(times)} time steps, such "
+            f"as {missing[0]}. Pass the items that the cube was loaded from."
+        )
+    return records
+
+
+def _each_item(items: Any) -> Iterable[Any]:
+    if isinstance(items, Mapping):
+        return items.get("features", [items])  # type: ignore[no-any-return]
+    return items if isinstance(items, Iterable) and not isinstance(items, str) else [items]
+
+
+def _read_item(item: Any) -> tuple[np.datetime64, Record]:
+    try:
+        content = item if isinstance(item, Mapping) else item.to_dict(transform_hrefs=False)
+        properties = {**content["properties"], "id": content["id"]}
+        time = pd.to_datetime(properties["datetime"] or properties["start_datetime"], utc=True)
+        assets = [a for k, a in content.get("assets", {}).items() if standard_name(k)[0] in BANDS]
+        scaling = next((a["raster:bands"][0] for a in assets if a.get("raster:bands")), None)
+        return time.tz_localize(None).to_datetime64(), read_record(properties, scaling, False)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise CubeError(
+            f"items= holds a {type(item).__name__} that is not a valid STAC item ({error!r}). "
+            "Pass pystac Items or their dicts."
+        ) from None

@@ -1,0 +1,126 @@
+"""The prepared cube, as users see it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from xchm.imagery.bands import BANDS
+from xchm.imagery.coding import SCALE, Coding
+from xchm.imagery.cube import MARK, Cube, inspect
+from xchm.imagery.metadata import SIMULATED
+
+_STANDARD_NAMES = {
+    "L1C": "toa_bidirectional_reflectance",
+    "L2A": "surface_bidirectional_reflectance",
+}
+
+
+def prepare(
+    data: xr.Dataset | xr.DataArray,
+    *,
+    items: Any = None,
+    offset: int | Sequence[int] | np.ndarray | xr.DataArray | None = None,
+    level: str | None = None,
+) -> xr.Dataset:
+    """Turn any loader's Sentinel-2 cube into reflectance, one time step a satellite pass.
+
+    ``fit`` and ``predict`` do this themselves. Call it to look at what they see, or to settle
+    what they refuse to guess. A cube on Dask stays lazy.
+
+    Parameters
+    ----------
+    items
+        The STAC items that the cube came from, if its loader dropped their metadata.
+    offset
+        The digital number to subtract from the files' values, 0 or 1000: one value, or one
+        a time step. Any offset that stackstac applied is undone first.
+    level
+        "L1C" or "L2A".
+
+    Returns
+    -------
+    One float32 variable a band, NaN where missing, and any cloud layers, as (time, y, x),
+    north up, with pixel-centre coordinates and a CRS.
+
+    Examples
+    --------
+    >>> import xchm
+    >>> cube, _ = xchm.sample.forest(size=16, dates=3)
+    >>> list(cube[["B08", "B04"]].rename(B04="red").chm.prepare())
+    ['B04', 'B08']
+    """
+    cube = inspect(data, items, offset, level)
+    facts: dict[str, Any] = {"processing_level": cube.level}
+    if cube.simulated:
+        facts[SIMULATED] = 1
+    coords: dict[str, Any] = {
+        "time": [found.time for found in cube.passes],
+        **cube.grid.coords(),
+        MARK: ((), np.int8(1), facts),
+    }
+    covers = np.array([found.cloud_cover for found in cube.passes])
+    if np.isfinite(covers).any():
+        coords["eo:cloud_cover"] = ("time", covers)
+    return xr.Dataset({name: _layer(cube, name) for name in cube.layers}, coords, dict(facts))
+
+
+def _layer(cube: Cube, name: str) -> xr.Variable:
+    layer = cube.layers[name]
+    if name in BANDS:
+        merge = partial(_merge_band, cube.coding, name)
+        values = _by_pass(merge, [layer], cube, np.dtype(np.float32))
+        attrs = {"standard_name": _STANDARD_NAMES[cube.level], "units": "1"}
+    else:
+        merge = partial(_merge_clouds, cube.coding, cube.bands[0])
+        values = _by_pass(merge, [layer, cube.layers[cube.bands[0]]], cube, layer.dtype)
+        attrs = {key: layer.attrs[key] for key in ("long_name", "nodata") if key in layer.attrs}
+    return xr.Variable(layer.dims, values, attrs | {"grid_mapping": "spatial_ref"})
+
+
+def _merge_band(coding: Coding, band: str, steps: Sequence[int], values: np.ndarray) -> np.ndarray:
+    return (coding.mosaic(zip(steps, values, strict=True), band) / SCALE).astype(np.float32)
+
+
+def _merge_clouds(
+    coding: Coding, band: str, steps: Sequence[int], clouds: np.ndarray, guide: np.ndarray
+) -> np.ndarray:
+    """Follow the item that gave the band: a cloud layer's own zero may be a value."""
+    valid = [np.isfinite(coding.file_numbers(guide[i], band, s)) for i, s in enumerate(steps)]
+    return np.take_along_axis(clouds, np.argmax(valid, axis=0)[None], 0)[0]
+
+
+def _by_pass(
+    merge: Callable[..., np.ndarray], layers: list[xr.Variable], cube: Cube, dtype: np.dtype
+) -> Any:
+    groups = [list(found.steps) for found in cube.passes]
+    if layers[0].chunks is None:
+        result = np.empty((len(groups), *cube.grid.shape), dtype)
+        for i, steps in enumerate(groups):
+            result[i] = merge(steps, *(layer[steps].values for layer in layers))
+        return result
+
+    import dask.array as da
+
+    order, sizes = np.concatenate(groups), tuple(map(len, groups))
+    arrays = [layer.data[order].rechunk({0: sizes}) for layer in layers]
+    return da.map_blocks(
+        partial(_merge_block, merge, groups),
+        *arrays,
+        chunks=((1,) * len(groups), *arrays[0].chunks[1:]),
+        meta=np.empty((0, 0, 0), dtype),
+        token="xchm-prepare",
+    )
+
+
+def _merge_block(
+    merge: Callable[..., np.ndarray],
+    groups: list[list[int]],
+    *blocks: np.ndarray,
+    block_id: Any = None,
+) -> np.ndarray:
+    return merge(groups[block_id[0]], *blocks)[None]

@@ -1,0 +1,108 @@
+"""Dates are slots: ranges of the day of the year, each filled by one observation a pixel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import pandas as pd
+
+from xchm.errors import CubeError
+from xchm.imagery.coding import Coding
+from xchm.imagery.passes import Pass
+
+YEAR = 365
+PERIODS = (None, "year", "all")
+# The first and last day of the year, from 1. A slot may run over New Year.
+Slot = tuple[int, int]
+# For each slot, its passes from best to worst; for each of those, its time steps.
+Ranking = list[list[tuple[int, ...]]]
+
+_REACH = 20  # Days that a slot may extend past its training passes.
+_LONGEST_SEASON = np.timedelta64(400, "D")
+_BRIGHTEST = np.iinfo(np.int16).max
+
+
+def days_of_year(passes: Sequence[Pass]) -> np.ndarray:
+    """1 to 365, with 29 February counted as the 28th, so that dates agree between years."""
+    times = pd.DatetimeIndex([found.time for found in passes])
+    return np.asarray(times.dayofyear - (times.is_leap_year & (times.dayofyear >= 60)), int)
+
+
+def split_periods(passes: Sequence[Pass], period: str | None) -> dict[int | None, list[Pass]]:
+    """The passes of each calendar year, or all of them under None."""
+    if period not in PERIODS:
+        raise CubeError(f"period= must be one of {PERIODS}; got {period!r}.")
+    if period is None and passes[-1].time - passes[0].time > _LONGEST_SEASON:
+        raise CubeError(
+            f"The cube runs from {str(passes[0].time)[:10]} to {str(passes[-1].time)[:10]}, more "
+            "than a year. Pass period='year' to treat each year apart or period='all' to pool "
+            "them, or select one year."
+        )
+    groups: dict[int | None, list[Pass]] = {}
+    for found in passes:
+        year = pd.Timestamp(found.time).year if period == "year" else None
+        groups.setdefault(year, []).append(found)
+    return groups
+
+
+def make_slots(passes: Sequence[Pass], most: int) -> tuple[Slot, ...]:
+    """Cut the season into ``most`` equal parts, and share out those that hold no pass.
+
+    Equal parts, rather than equal counts, keep slots wide enough for another year to fill.
+    """
+    days = days_of_year(passes)
+    times = np.array([found.time for found in passes])
+    distinct = np.unique(days)
+    if times.max() - times.min() < np.timedelta64(YEAR, "D"):
+        start = days[times.argmin()]
+    else:
+        gaps = np.diff(distinct, prepend=distinct[-1] - YEAR)
+        start = distinct[gaps.argmax() if gaps.max() > 2 * _REACH else 0]
+    elapsed = np.sort((distinct - start) % YEAR)
+    parts = np.rint(elapsed * (most - 1) / max(elapsed[-1], 1))
+    groups = np.split(elapsed, np.flatnonzero(np.diff(parts)) + 1)
+    slots = []
+    for i, group in enumerate(groups):
+        before = (group[0] - groups[i - 1][-1] - 1) % YEAR
+        after = (groups[(i + 1) % len(groups)][0] - group[-1] - 1) % YEAR
+        first, last = (
+            group[0] - min(before // 2, _REACH),
+            group[-1] + min(after - after // 2, _REACH),
+        )
+        slots.append((int((first + start - 1) % YEAR + 1), int((last + start - 1) % YEAR + 1)))
+    return tuple(slots)
+
+
+def rank_passes(passes: Sequence[Pass], slots: Sequence[Slot]) -> Ranking:
+    """Lowest cloud cover first, else nearest the slot's centre, else earliest."""
+    days = days_of_year(passes)
+    covers = np.nan_to_num([found.cloud_cover for found in passes], nan=np.inf)
+    ranking = []
+    for first, last in slots:
+        length, elapsed = (last - first) % YEAR, (days - first) % YEAR
+        order = np.lexsort((np.abs(elapsed - length / 2), covers))
+        ranking.append([passes[i].steps for i in order if elapsed[i] <= length])
+    return ranking
+
+
+def fill_slot(
+    read: Callable[[str, int], np.ndarray],
+    passes: Sequence[tuple[int, ...]],
+    bands: Sequence[str],
+    coding: Coding,
+) -> np.ndarray:
+    """Each pixel's best observation as int16 (band, y, x): reflectance × 10,000, 0 if none.
+
+    Negative reflectance is raised to one digital number, as some providers have already done.
+    """
+    filled = None
+    for steps in passes:
+        seen = np.stack([coding.mosaic(((i, read(b, i)) for i in steps), b) for b in bands])
+        valid = np.isfinite(seen).all(0) & seen.any(0)
+        pixels = np.where(valid, np.rint(seen.clip(1, _BRIGHTEST)), 0).astype(np.int16)
+        filled = pixels if filled is None else np.where(filled[0] > 0, filled, pixels)
+        if filled[0].all():
+            break
+    assert filled is not None
+    return filled

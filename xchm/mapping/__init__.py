@@ -1,0 +1,1 @@
+"""From a cube and a model to a stored map."""

@@ -1,0 +1,68 @@
+"""Give a map its names, coordinates and CF metadata."""
+
+from __future__ import annotations
+
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from xchm.imagery.cube import Cube
+from xchm.imagery.metadata import SIMULATED
+from xchm.mapping.tile import LAYERS
+from xchm.model import Model
+
+MAP_FORMAT = 1
+
+
+def describe(layers: Any, years: list[int], cube: Cube, model: Model) -> xr.Dataset:
+    """``layers`` is ([year,] layer, y, x), north up."""
+    target = model.spec.target
+    dims = ("year", "y", "x") if years else ("y", "x")
+    variables = {}
+    for i, (name, attrs) in enumerate(_variable_attrs(model).items()):
+        values = layers[..., i, :, :].astype(np.uint16 if LAYERS[i] == "n_obs" else np.float32)
+        attrs = {key: value for key, value in attrs.items() if value is not None}
+        variable = xr.Variable(dims, values, attrs | {"grid_mapping": "spatial_ref"})
+        variables[name] = variable.isel(cube.flips)
+    coords: dict[str, Any] = cube.grid.coords(cube.flips)
+    if years:
+        coords["year"] = ("year", np.array(years, np.int32), {"long_name": "calendar year"})
+    attrs = {
+        "Conventions": "CF-1.10",
+        "title": f"{target.name} from {'simulated ' * cube.simulated}Sentinel-2 time series",
+        "source": f"xchm {version('xchm')}",
+        "references": "Alagialoglou et al. 2022, doi:10.1109/TGRS.2022.3171407",
+        "time_coverage_start": f"{str(cube.passes[0].time)[:19]}Z",
+        "time_coverage_end": f"{str(cube.passes[-1].time)[:19]}Z",
+        "xchm_format": MAP_FORMAT,
+        "target": target.name,
+        "model_id": model.identity,
+        "model_architecture": model.spec.architecture,
+        "model_members": model.spec.members,
+        "processing_level": cube.level,
+        "residual_quantiles": list(model.spec.calibration.residual_quantiles),
+    }
+    return xr.Dataset(variables, coords, attrs | ({SIMULATED: 1} if cube.simulated else {}))
+
+
+def _variable_attrs(model: Model) -> dict[str, dict[str, Any]]:
+    """In the order of `LAYERS`."""
+    target = model.spec.target
+    name, units = target.name, target.units
+    squared = units and (f"{units}2" if units.isalpha() else f"({units})^2")
+    is_height = name == "height" and units == "m"
+    return {
+        name: {
+            "long_name": "canopy height" if is_height else name,
+            "standard_name": "canopy_height" if is_height else None,
+            "units": units,
+            "valid_min": 0.0 if target.non_negative else None,
+            "ancillary_variables": " ".join(LAYERS[1:]),
+        },
+        "variance": {"long_name": f"calibrated variance of {name}", "units": squared},
+        "aleatoric": {"long_name": "variance from noise in the data", "units": squared},
+        "epistemic": {"long_name": "variance from the members' disagreement", "units": squared},
+        "n_obs": {"long_name": "date slots with an observation", "units": "1"},
+    }

@@ -1,0 +1,194 @@
+"""A lazy map from a cube and a model."""
+
+from __future__ import annotations
+
+import os
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+import xarray as xr
+
+from xchm.errors import CubeError, ModelError, XchmError
+from xchm.grid import spans, widen_span
+from xchm.imagery.cube import Cube, inspect
+from xchm.imagery.pixels import lazy_windows
+from xchm.imagery.slots import Ranking, rank_passes, split_periods
+from xchm.mapping.describe import describe
+from xchm.mapping.tile import LAYERS, predict_tile
+from xchm.model import Model, Spec
+from xchm.options import OPTIONS
+
+TILE = 512
+_SMALLEST_TILE = 64
+
+
+def predict(
+    data: xr.Dataset | xr.DataArray,
+    model: Model | str | os.PathLike[str] | None = None,
+    *,
+    precision: Literal["auto", "exact"] = "auto",
+    device: str | None = None,
+    period: Literal["year", "all"] | None = None,
+    chunks: int | tuple[int, int] | None = None,
+) -> xr.Dataset:
+    """Map the model's target and its calibrated variance, lazily.
+
+    Parameters
+    ----------
+    model
+        A `Model`, a path or a URL. By default, ``xchm.set_options(model=...)`` or
+        ``$XCHM_MODEL``.
+    precision
+        "auto" trims the halo and may use 16-bit arithmetic, as far as ``fit`` measured that the
+        model tolerates. "exact" is true float32 with the full halo.
+    device
+        "cpu", "cuda" or "cuda:1". By default, each worker uses a GPU if it has one.
+    period
+        For a cube longer than a year: "year" maps each calendar year, and "all" fills one
+        year's slots from all years.
+    chunks
+        The map's tile size in pixels. By default 512, or less to keep every core busy.
+
+    Returns
+    -------
+    The target (``height``), ``variance``, its parts ``aleatoric`` and ``epistemic``, and
+    ``n_obs``, on the cube's grid. A pixel with too few observations is NaN.
+    """
+    import dask
+    import dask.array as da
+
+    if precision not in ("auto", "exact"):
+        raise XchmError(f"precision= must be 'auto' or 'exact'; got {precision!r}.")
+    model = _find_model(model)
+    _check_device(device)
+    cube = inspect(data)
+    _check_match(cube, model.spec)
+    periods = split_periods(cube.passes, period)
+    rankings = {year: rank_passes(passes, model.spec.slots) for year, passes in periods.items()}
+    _check_coverage(cube, model.spec, list(rankings.values()))
+
+    tile = _tile_shape(cube.grid.shape, chunks)
+    # As a key of its own, the model travels to each worker once, not with every task.
+    shared = dask.delayed(model, name=f"xchm-model-{model.identity}", traverse=False)
+    run = partial(_map, cube, model, shared, tile, precision == "exact", device)
+    layers = [run(ranking) for ranking in rankings.values()]
+    years = [year for year in rankings if year is not None]
+    result = describe(da.stack(layers) if years else layers[0], years, cube, model)
+    return result.assign_attrs(precision=precision)
+
+
+def _map(
+    cube: Cube,
+    model: Model,
+    shared: Any,
+    tile: tuple[int, int],
+    exact: bool,
+    device: str | None,
+    ranking: Ranking,
+) -> Any:
+    import dask.array as da
+
+    from xchm.networks.convlstm import receptive_radius
+
+    halo = receptive_radius(sum(map(bool, ranking)))
+    halo = halo if exact else min(halo, model.spec.halo)
+    windows, cores, sizes = [], [], []
+    for axis, size, step in zip("yx", cube.grid.shape, tile, strict=True):
+        tiles = spans(size, step)
+        if axis in cube.flips:  # Zarr needs the short tile last once the map is turned back.
+            tiles = [slice(size - span.stop, size - span.start) for span in reversed(tiles)]
+        outer, inner = zip(*(widen_span(span, halo, size) for span in tiles), strict=True)
+        windows.append(outer)
+        cores.append(inner)
+        sizes.append(tuple(span.stop - span.start for span in tiles))
+    half = model.spec.tolerates_half and not exact
+    return da.map_blocks(
+        partial(predict_tile, cores=(cores[0], cores[1]), device=device, half=half),
+        lazy_windows(cube, model.spec.bands, ranking, *windows),
+        shared,
+        chunks=((1,), (len(LAYERS),), *sizes),
+        meta=np.empty((0, 0, 0, 0), np.float32),
+        token="xchm-predict",
+    )[0]
+
+
+def _find_model(model: Model | str | os.PathLike[str] | None) -> Model:
+    model = model or OPTIONS["model"] or os.environ.get("XCHM_MODEL")
+    if isinstance(model, str | os.PathLike):
+        return Model.load(model)
+    if not isinstance(model, Model):
+        raise ModelError(
+            f"predict needs a Model, or its path or URL; got {type(model).__name__}. Train one with "
+            "model = ds.chm.fit('lidar_chm.tif'). Then pass it, or set "
+            "xchm.set_options(model=...) or $XCHM_MODEL."
+        )
+    return model
+
+
+def _check_device(device: str | None) -> None:
+    import dask.base
+
+    from xchm.networks.ensemble import choose_device, parse_device
+
+    if device is not None:
+        # A cluster's workers may have GPUs that this process lacks.
+        on_cluster = hasattr(getattr(dask.base.get_scheduler(), "__self__", None), "scheduler")
+        (parse_device if on_cluster else choose_device)(device)
+
+
+def _check_match(cube: Cube, spec: Spec) -> None:
+    faults = []
+    if missing := [band for band in spec.bands if band not in cube.bands]:
+        faults.append(
+            f"The model needs the bands {', '.join(missing)}, and the cube has only "
+            f"{', '.join(cube.bands)}. Load them, or fit a model on the bands you have."
+        )
+    if cube.level != spec.level:
+        faults.append(
+            f"The model was trained on product level {spec.level}, and the cube is {cube.level}. "
+            f"Load {spec.level} imagery, or fit a model on {cube.level}."
+        )
+    if not np.isclose(cube.resolution, spec.resolution, rtol=0.03):
+        faults.append(
+            f"The model's resolution is {spec.resolution:g} m, and the cube's {cube.resolution:g} m. "
+            f"Load it with resolution={spec.resolution:g}."
+        )
+    if spec.simulated and not cube.simulated:
+        faults.append(
+            "The model was trained on simulated data, and would map real imagery wrongly. "
+            "Fit a model on real labels with ds.chm.fit()."
+        )
+    if faults:
+        raise CubeError("\n".join(faults))
+
+
+def _check_coverage(cube: Cube, spec: Spec, rankings: list[Ranking]) -> None:
+    filled = max(sum(map(bool, ranking)) for ranking in rankings)
+    if filled < spec.min_slots:
+        raise CubeError(
+            f"The cube's {len(cube.passes)} dates fill {filled} of the model's {len(spec.slots)} "
+            f"slots in the year, and it was validated down to {spec.min_slots}. Load more dates "
+            f"between day {spec.slots[0][0]} and day {spec.slots[-1][1]} of the year, or fit a "
+            "model on this season."
+        )
+
+
+def _tile_shape(shape: tuple[int, int], chunks: Any) -> tuple[int, int]:
+    from dask.system import CPU_COUNT
+
+    if chunks is not None:
+        sizes = np.asarray(chunks)
+        if sizes.shape not in ((), (2,)) or sizes.dtype.kind != "i" or sizes.min() < 1:
+            raise XchmError(
+                f"chunks= must be a number of pixels, or (rows, columns); got {chunks}."
+            )
+        return int(sizes.flat[0]), int(sizes.flat[-1])
+    # Equal tiles, so that no core waits for another, and at least one a core.
+    counts = [-(-size // TILE) for size in shape]
+    while (tiles := counts[0] * counts[1]) % CPU_COUNT and tiles < 4 * CPU_COUNT:
+        axis = int(shape[1] / counts[1] > shape[0] / counts[0])
+        if shape[axis] / (counts[axis] + 1) < _SMALLEST_TILE:
+            break
+        counts[axis] += 1
+    return -(-shape[0] // counts[0]), -(-shape[1] // counts[1])

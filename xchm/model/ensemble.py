@@ -1,0 +1,95 @@
+"""A trained, calibrated ensemble."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from xchm.errors import ModelError
+from xchm.files import staged
+from xchm.model import file
+from xchm.model.spec import Spec
+
+if TYPE_CHECKING:
+    from xchm.networks.convlstm import ConvLSTM
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """What ``fit`` gives and ``predict`` takes.
+
+    ``spec`` holds the bands, product level, date slots, calibration and so on. ``weights`` are
+    NumPy arrays named ``<member>.<layer>.<weight or bias>``.
+    """
+
+    spec: Spec
+    weights: file.Weights
+
+    @classmethod
+    def from_networks(cls, spec: Spec, networks: Sequence[ConvLSTM]) -> Model:
+        weights = {
+            f"{member}.{name}": np.array(value.cpu().numpy(), order="C")
+            for member, network in enumerate(networks)
+            for name, value in network.state_dict().items()
+        }
+        return cls(spec, weights)
+
+    def networks(self) -> list[ConvLSTM]:
+        """Fresh copies of the members as plain PyTorch modules."""
+        from xchm.networks.convlstm import ConvLSTM
+
+        members: list[dict[str, np.ndarray]] = [{} for _ in range(self.spec.members)]
+        for key, value in self.weights.items():
+            member, name = key.split(".", 1)
+            members[int(member)][name] = value
+        return [ConvLSTM.from_weights(len(self.spec.bands), weights) for weights in members]
+
+    @cached_property
+    def identity(self) -> str:
+        """The SHA-256 of the spec and the weights. Maps record it."""
+        return file.checksum(file.to_json(self.spec), self.weights)
+
+    @property
+    def scores(self) -> dict[str, dict[str, float]]:
+        """Scores from ``fit``, by the name of their split."""
+        return self.spec.scores
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write one safetensors file, whole or not at all."""
+        with staged(path, overwrite) as draft:
+            draft.write_bytes(file.encode(self.spec, self.weights))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Model:
+        """Read a model from a path or a URL, and check that it is whole."""
+        model = cls(*file.read(path))
+        try:
+            model.networks()
+        except (IndexError, RuntimeError, TypeError, ValueError):
+            raise ModelError(
+                "The model's weights don't fit its architecture. Pass a file from model.save()."
+            ) from None
+        return model
+
+    def __dask_tokenize__(self) -> str:
+        return self.identity
+
+    def __repr__(self) -> str:
+        spec, units = self.spec, self.spec.target.units or ""
+        lines = [
+            f"<xchm.Model {self.identity[:12]}> {spec.target.name} {f'[{units}] ' * bool(units)}"
+            f"from {spec.members} × {spec.architecture}" + ", on simulated data" * spec.simulated,
+            f"  input: {spec.level} at {spec.resolution:g} m; {' '.join(spec.bands)}",
+            f"  dates: {len(spec.slots)} slots, of which a pixel needs {spec.min_slots}",
+        ]
+        for split, s in spec.scores.items():
+            lines.append(
+                f"  {split}: MAE {s['mae']:.2f}, RMSE {s['rmse']:.2f}, 90% intervals cover "
+                f"{s['coverage_90']:.0%} ({s['pixels']:,.0f} px)"
+            )
+        return "\n".join(lines)

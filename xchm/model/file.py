@@ -1,0 +1,97 @@
+"""The model file: safetensors, with the spec as JSON in its header. Nothing in it is executed."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Mapping
+from urllib.parse import urlsplit
+
+import msgspec
+import numpy as np
+
+from xchm.errors import ModelError
+from xchm.model.spec import Spec
+
+FORMAT_VERSION = 1
+LARGEST_FILE = 128 * 2**20
+
+Weights = Mapping[str, np.ndarray]
+
+
+class _Header(msgspec.Struct):
+    metadata: dict[str, str] = msgspec.field(name="__metadata__", default_factory=dict)
+
+
+def checksum(spec_json: bytes, weights: Weights) -> str:
+    digest = hashlib.sha256(spec_json)
+    for name in sorted(weights):
+        digest.update(name.encode())
+        digest.update(weights[name].tobytes())
+    return digest.hexdigest()
+
+
+def to_json(spec: Spec) -> bytes:
+    return msgspec.json.encode(spec)
+
+
+def encode(spec: Spec, weights: Weights) -> bytes:
+    from safetensors.numpy import save
+
+    text = to_json(spec)
+    metadata = {"xchm_format": str(FORMAT_VERSION), "spec": text.decode()}
+    return save(dict(weights), metadata | {"sha256": checksum(text, weights)})
+
+
+def read(source: str | os.PathLike[str]) -> tuple[Spec, Weights]:
+    import fsspec
+
+    name = os.fspath(source)
+    if "://" in name:  # A URL's password and query may be secrets, and errors repeat them.
+        parts = urlsplit(name)
+        name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+    try:
+        filesystem, path = fsspec.url_to_fs(os.fspath(source))
+        with filesystem.open(path, "rb") as file:
+            content = file.read(LARGEST_FILE + 1)
+    except Exception as error:
+        cause = error if isinstance(error, ImportError) else type(error).__name__
+        raise ModelError(
+            f"Can't open the model {name} ({cause}). Give the path or URL of a file from "
+            "model.save()."
+        ) from None
+    try:
+        return _decode(content)
+    except ValueError as error:
+        raise ModelError(f"Can't load the model {name}: {error}") from None
+
+
+def _decode(content: bytes) -> tuple[Spec, Weights]:
+    from safetensors import SafetensorError
+    from safetensors.numpy import load
+
+    foreign = "Pass a file from model.save()."
+    if len(content) > LARGEST_FILE:
+        raise ValueError(f"it is over {LARGEST_FILE >> 20} MiB, which no xchm model is. {foreign}")
+    try:
+        weights = load(content)
+    except (SafetensorError, KeyError, TypeError) as error:
+        raise ValueError(
+            f"it is cut short, or not an xchm safetensors file ({error}). Copy it again. {foreign}"
+        ) from None
+    header = content[8 : 8 + int.from_bytes(content[:8], "little")]
+    metadata = msgspec.json.decode(header, type=_Header).metadata
+    if "xchm_format" not in metadata:
+        raise ValueError(f"it holds weights, but xchm did not write it. {foreign}")
+    if metadata["xchm_format"] != str(FORMAT_VERSION):
+        raise ValueError(
+            f"it has format {metadata['xchm_format']!r}, and this xchm reads {FORMAT_VERSION}. "
+            "Upgrade xchm."
+        )
+    text = metadata.get("spec", "").encode()
+    if checksum(text, weights) != metadata.get("sha256"):
+        raise ValueError("it is damaged: its checksum does not match. Copy it again.")
+    try:
+        return msgspec.json.decode(text, type=Spec), weights
+    except msgspec.DecodeError as error:
+        raise ValueError(f"its description is invalid ({error}). {foreign}") from None

@@ -1,0 +1,60 @@
+"""Everything that a model knows besides its weights. The types are the file's schema."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+import numpy as np
+from msgspec import Meta, Struct
+
+from xchm.uncertainty.calibration import Calibration
+from xchm.uncertainty.mixture import Mixture, mix
+
+MOST_MEMBERS = 64
+Positive = Annotated[float, Meta(gt=0)]
+Day = Annotated[int, Meta(ge=1, le=365)]
+
+
+class Target(Struct, frozen=True):
+    """The networks work on (label - mean) / std. ``definition`` is how labels were gridded."""
+
+    name: str
+    units: str | None
+    definition: str
+    mean: float
+    std: Positive
+    non_negative: bool
+
+    def mixture(self, outputs: np.ndarray) -> Mixture:
+        """From (member, mean or log variance, ...) to the target's units, not yet calibrated."""
+        # The clip only keeps the variance within float32, whatever the imagery.
+        mixed = mix(
+            outputs[:, 0].astype(np.float64), outputs[:, 1].astype(np.float64).clip(-30, 30)
+        )
+        mean = mixed.mean * self.std + self.mean
+        mean = mean.clip(min=0) if self.non_negative else mean
+        return Mixture(mean, mixed.aleatoric * self.std**2, mixed.epistemic * self.std**2)
+
+
+class Spec(Struct, frozen=True):
+    """See docs/formats.md for the meaning of each field."""
+
+    architecture: Literal["convlstm"]
+    members: Annotated[int, Meta(ge=1, le=MOST_MEMBERS)]
+    bands: Annotated[tuple[str, ...], Meta(min_length=1, max_length=13)]
+    level: Literal["L1C", "L2A"]
+    resolution: Positive
+    scaling: tuple[tuple[float, ...], tuple[Positive, ...]]
+    slots: Annotated[tuple[tuple[Day, Day], ...], Meta(min_length=1, max_length=365)]
+    min_slots: Annotated[int, Meta(ge=1)]
+    target: Target
+    calibration: Calibration
+    halo: Annotated[int, Meta(ge=0)]
+    tolerates_half: bool
+    simulated: bool
+    scores: dict[str, dict[str, float]]
+    training: dict[str, int | list[int]]
+
+    def __post_init__(self) -> None:
+        if {len(part) for part in self.scaling} != {len(self.bands)}:
+            raise ValueError("the scaling needs one value a band")

@@ -1,0 +1,1 @@
+"""Predictors: reference modules and the fast engines derived from them. Arrays only."""

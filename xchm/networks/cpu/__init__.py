@@ -1,0 +1,1 @@
+"""The ConvLSTM on processors, through Numba kernels."""

@@ -1,0 +1,184 @@
+"""Two engines for one member on one processor core. Each equals the reference network.
+
+Both sweep a date over the image in strips that fit in cache, so the image can be large and
+its halo a small share of it.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from xchm.networks.convlstm import GATES, ConvLSTM
+from xchm.networks.cpu import winograd
+from xchm.networks.cpu.gates import Array, update_rows
+from xchm.networks.cpu.matmul import matmul, pack
+from xchm.networks.cpu.simd import kernel
+from xchm.networks.cpu.winograd import PATCH, STRIP
+from xchm.networks.folding import Folded
+
+Window = tuple[slice, slice]
+Read = Callable[[int], tuple[Tensor, Tensor]]
+_STRIP_PIXELS = 2048
+
+
+class Engine(ABC):
+    hidden_dtype = torch.float32
+
+    def __init__(self, network: ConvLSTM) -> None:
+        self.network = network.requires_grad_(False)
+        self.folded = Folded(network)
+
+    def __call__(self, read: Read, shape: tuple[int, int, int], keep: Window) -> Tensor:
+        """Mean and log variance in ``keep``. ``read(date)`` gives an image and its mask."""
+        dates, height, width = shape
+        cell = torch.zeros(winograd.state_shape(1, height, width))
+        hidden, spare = torch.zeros(2, *cell.shape, dtype=self.hidden_dtype)
+        rows, columns = keep
+        for date in range(dates):
+            image, valid = read(date)
+            reach = dates - date  # Pixels further from the window can no longer affect it.
+            needed = (
+                slice(max(rows.start - reach, 0), min(rows.stop + reach, height)),
+                slice(max(columns.start - reach, 0), min(columns.stop + reach, width)),
+            )
+            self._advance(image[None], valid[None].numpy(), needed, (hidden, spare, cell))
+            hidden, spare = spare, hidden
+        around = cell[:, rows.start : rows.stop + 2, columns.start : columns.stop + 2]
+        return self.network.read_out(around.permute(0, 3, 1, 2))[0, :, 1:-1, 1:-1]
+
+    @abstractmethod
+    def _advance(
+        self, image: Tensor, valid: Array, needed: Window, state: tuple[Tensor, ...]
+    ) -> None:
+        """Update the cell state in place, and write the next hidden state to the spare."""
+
+
+class WinogradEngine(Engine):
+    """True float32, with under a quarter of the reference's multiplications."""
+
+    def __init__(self, network: ConvLSTM) -> None:
+        super().__init__(network)
+        self.weights = pack(winograd.weight_spectra(self.folded))
+
+    def _advance(
+        self, image: Tensor, valid: Array, needed: Window, state: tuple[Tensor, ...]
+    ) -> None:
+        hidden, spare, cell = (part.numpy() for part in state)
+        rows, columns = (slice(axis.start - axis.start % PATCH, axis.stop) for axis in needed)
+        _sweep(
+            winograd.pad_images(image).numpy(),
+            winograd.patches_in(1, rows, columns),
+            (self.weights, self.folded.bias.numpy(), self.folded.edges(image).numpy()),
+            valid,
+            ((hidden, cell), (spare, cell)),
+            np.empty(winograd.spectrum_shape(STRIP, self.weights.shape[2]), np.float32),
+            np.empty(winograd.spectrum_shape(STRIP, GATES), np.float32),
+        )
+
+
+@kernel
+def _sweep(
+    image: Array,
+    patches: Array,
+    terms: tuple[Array, Array, Array],
+    valid: Array,
+    state: tuple[tuple[Array, Array], tuple[Array, Array]],
+    spectra: Array,
+    products: Array,
+) -> None:
+    weights, bias, edges = terms
+    gates = np.empty((1, PATCH * PATCH, GATES), np.float32)
+    for start in range(0, len(patches), STRIP):
+        strip = patches[start : start + STRIP]
+        winograd.analyse(image, state[0][0], strip, spectra)
+        matmul(spectra, weights, products, len(strip))
+        winograd.synthesise(products, bias, strip, valid, edges, state, gates)
+
+
+class BFloat16Engine(Engine):
+    """oneDNN's convolutions in bfloat16; the gates and the cell state stay in float32.
+
+    Without the instructions it rounds at the same places but multiplies in float32, so that
+    `fit` can measure on any machine what a model tolerates.
+    """
+
+    hidden_dtype = torch.bfloat16
+
+    def __init__(self, network: ConvLSTM) -> None:
+        super().__init__(network)
+        self.arithmetic = torch.bfloat16 if has_bfloat16() else torch.float32
+        self.kernels = [
+            weight.bfloat16().to(self.arithmetic).contiguous(memory_format=torch.channels_last)
+            for weight in (self.folded.kernel, self.folded.recurrent)
+        ]
+
+    def _advance(
+        self, image: Tensor, valid: Array, needed: Window, state: tuple[Tensor, ...]
+    ) -> None:
+        hidden, spare, cell = state
+        width = image.shape[3]
+        padded = F.pad(image.bfloat16().permute(0, 2, 3, 1), (0, 0, 2, 2, 2, 2)).contiguous()
+        bias, edges = self.folded.bias.numpy(), self.folded.edges(image).numpy()
+        before, after = (_bits(hidden), cell.numpy()), (_bits(spare), cell.numpy())
+        step = max(_STRIP_PIXELS // width, 1)
+        for top in range(needed[0].start, needed[0].stop, step):
+            bottom = min(top + step, needed[0].stop)
+            terms = (
+                self._convolve(padded[:, top : bottom + 4], self.kernels[0]),
+                self._convolve(hidden[:, top : bottom + 2, : width + 2], self.kernels[1]),
+            )
+            update_rows(terms, bias, top, valid, edges, before, after)
+
+    def _convolve(self, strip: Tensor, weight: Tensor) -> Array:
+        result = F.conv2d(strip.permute(0, 3, 1, 2).to(self.arithmetic), weight)
+        return _bits(result.bfloat16()[0].permute(1, 2, 0).contiguous())
+
+
+def _bits(values: Tensor) -> Array:
+    return values.view(torch.int16).numpy()
+
+
+def has_bfloat16() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+_racing = threading.Lock()
+
+
+def fastest_engine(bands: int) -> type[Engine]:
+    """The faster engine here, by a short race once a process.
+
+    bfloat16 is anything from slower than float32 (emulated on AVX-512) to many times faster
+    (AMX), while Winograd's saving is fixed, so no instruction flag names the winner.
+    """
+    if not has_bfloat16():
+        return WinogradEngine
+    with _racing:
+        return _race(bands)
+
+
+@cache
+def _race(bands: int) -> type[Engine]:
+    shape = _, height, width = 4, 32, 256
+    date = torch.ones(bands, height, width), torch.ones(height, width, dtype=torch.bool)
+    network = ConvLSTM.from_seed(bands, 0)
+
+    def seconds(kind: type[Engine]) -> float:
+        engine, laps = kind(network), []
+        for _ in range(3):
+            start = time.perf_counter()
+            engine(lambda _: date, shape, (slice(0, height), slice(0, width)))
+            laps.append(time.perf_counter() - start)
+        return min(laps)
+
+    kinds: list[type[Engine]] = [WinogradEngine, BFloat16Engine]
+    return min(kinds, key=seconds)

@@ -1,0 +1,47 @@
+"""Batches of small matrix products whose right-hand side is packed once.
+
+BLAS packs both operands at every call, which is a large share of products this small, and
+has a thread pool of its own to keep in check.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from torch import Tensor
+
+from xchm.networks.cpu.simd import LANES, kernel, load, repeat, store, zeros
+
+ROWS = 6  # Twelve accumulator registers, which leaves AVX2 four for the operands.
+
+
+def pack(matrices: Tensor) -> np.ndarray:
+    """Copy (batch, k, n) into panels of (batch, n / LANES, k, LANES)."""
+    return matrices.detach().unflatten(2, (-1, LANES)).transpose(1, 2).contiguous().numpy()
+
+
+@kernel
+def matmul(left: np.ndarray, right: np.ndarray, out: np.ndarray, rows: int) -> None:
+    """``out = left @ right`` for the first ``rows`` rows, with ``right`` from `pack`."""
+    last = rows - 1
+    for batch in range(right.shape[0]):
+        for panel in range(right.shape[1]):
+            n = panel * LANES
+            for r0 in range(0, last + 1, ROWS):
+                # Past the end, the last row is computed again, to the same value.
+                r1, r2, r3 = min(r0 + 1, last), min(r0 + 2, last), min(r0 + 3, last)
+                r4, r5 = min(r0 + 4, last), min(r0 + 5, last)
+                s0 = s1 = s2 = s3 = s4 = s5 = zeros()
+                for k in range(right.shape[2]):
+                    column = load(right, (batch, panel, k, 0))
+                    s0 = s0 + repeat(left, (batch, r0, k)) * column
+                    s1 = s1 + repeat(left, (batch, r1, k)) * column
+                    s2 = s2 + repeat(left, (batch, r2, k)) * column
+                    s3 = s3 + repeat(left, (batch, r3, k)) * column
+                    s4 = s4 + repeat(left, (batch, r4, k)) * column
+                    s5 = s5 + repeat(left, (batch, r5, k)) * column
+                store(out, (batch, r0, n), s0)
+                store(out, (batch, r1, n), s1)
+                store(out, (batch, r2, n), s2)
+                store(out, (batch, r3, n), s3)
+                store(out, (batch, r4, n), s4)
+                store(out, (batch, r5, n), s5)

@@ -1,0 +1,148 @@
+"""A vector of float32 for Numba kernels, two registers wide on any processor.
+
+Numba's automatic vectoriser gives up on loops with dozens of loads and stores, which is what
+a Winograd transform is. With this type the kernels say what is a vector, and LLVM picks the
+instructions. `load` and `store` check no bounds: callers pad their arrays.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2]
+LANES = 32 if "+avx512f" in _FEATURES else 16
+
+kernel: Callable[..., Any] = numba.njit(nogil=True, cache=True, error_model="numpy")
+inlined: Callable[..., Any] = numba.njit(forceinline=True, error_model="numpy", _nrt=False)
+
+_FLOATS, _WORDS, _HALVES = (
+    ir.VectorType(element, LANES) for element in (ir.FloatType(), ir.IntType(32), ir.IntType(16))
+)
+
+
+class Vector(types.Type):
+    def __init__(self) -> None:
+        super().__init__(name=f"float32x{LANES}")
+
+
+vector = Vector()
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Vector) -> None:
+        super().__init__(manager, kind, _FLOATS)
+
+
+def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    array_type, index_type = signature.args[:2]
+    array = context.make_array(array_type)(context, builder, args[0])
+    index = [
+        context.cast(builder, value, kind, types.intp)
+        for value, kind in zip(cgutils.unpack_tuple(builder, args[1]), index_type, strict=True)
+    ]
+    return cgutils.get_item_pointer(context, builder, array_type, array, index)
+
+
+def _vector_address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    stored = _FLOATS if signature.args[0].dtype == types.float32 else _HALVES
+    pointer = _address(context, builder, signature, args)
+    return builder.bitcast(pointer, stored.as_pointer()), stored
+
+
+def _broadcast(context: Any, builder: Any, value: Any, kind: Any) -> Any:
+    if kind == vector:
+        return value
+    scalar = context.cast(builder, value, kind, types.float32)
+    first = builder.insert_element(_FLOATS(ir.Undefined), scalar, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, _WORDS(0))
+
+
+@intrinsic
+def load(_: Any, array: Any, index: Any) -> Any:
+    """The `LANES` values from ``array[index]`` on. An int16 array holds bfloat16."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address, stored = _vector_address(context, builder, signature, args)
+        value = builder.load(address, typ=stored, align=2)
+        if stored is _FLOATS:
+            return value
+        return builder.bitcast(builder.shl(builder.zext(value, _WORDS), _WORDS(16)), _FLOATS)
+
+    return vector(array, index), generate
+
+
+@intrinsic
+def store(_: Any, array: Any, index: Any, value: Any) -> Any:
+    """The inverse of `load`; it rounds to the nearest bfloat16."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address, stored = _vector_address(context, builder, signature, args)
+        result = _broadcast(context, builder, args[2], value)
+        if stored is _HALVES:
+            rounded = builder.add(builder.bitcast(result, _WORDS), _WORDS(0x8000))
+            result = builder.trunc(builder.lshr(rounded, _WORDS(16)), _HALVES)
+        builder.store(result, address, align=2)
+
+    return types.void(array, index, value), generate
+
+
+@intrinsic
+def repeat(_: Any, array: Any, index: Any) -> Any:
+    """``array[index]`` in every lane."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        value = builder.load(_address(context, builder, signature, args), typ=ir.FloatType())
+        return _broadcast(context, builder, value, types.float32)
+
+    return vector(array, index), generate
+
+
+def _generator(emit: Callable[..., Any]) -> Callable[..., Any]:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        operands = zip(args, signature.args, strict=True)
+        return emit(builder, *(_broadcast(context, builder, *operand) for operand in operands))
+
+    return generate
+
+
+def _define(operation: Any, instruction: str) -> None:
+    def emit(builder: Any, a: Any, b: Any) -> Any:
+        # "contract" lets LLVM fuse a product and a sum, and changes nothing else.
+        return getattr(builder, instruction)(a, b, flags=["contract"])
+
+    @type_callable(operation)
+    def result_type(_: Any) -> Any:
+        return lambda left, right: vector if vector in (left, right) else None
+
+    for operands in (Vector, Vector), (Vector, types.Number), (types.Number, Vector):
+        lower_builtin(operation, *operands)(_generator(emit))
+
+
+_define(operator.add, "fadd")
+_define(operator.sub, "fsub")
+_define(operator.mul, "fmul")
+_define(operator.truediv, "fdiv")
+
+
+@intrinsic
+def clip(_: Any, value: Any, low: Any, high: Any) -> Any:
+    def emit(builder: Any, value: Any, low: Any, high: Any) -> Any:
+        value = builder.select(builder.fcmp_ordered("<", value, low), low, value)
+        return builder.select(builder.fcmp_ordered(">", value, high), high, value)
+
+    return vector(value, low, high), _generator(emit)
+
+
+@intrinsic
+def zeros(_: Any) -> Any:
+    return vector(), lambda *_: _FLOATS(None)

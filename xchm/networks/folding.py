@@ -1,0 +1,60 @@
+"""Fold the input convolution into the gates.
+
+No activation lies between the two 3×3 convolutions, so they equal one 5×5 on the bands. At
+the image's edge they don't: the network pads its *features* with zeros, whereas the folded
+kernel sees a ring of features computed from the padded image. `Folded.edges` takes that ring
+out again.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from xchm.networks.convlstm import HIDDEN, ConvLSTM
+
+_ALL, _FIRST, _LAST = slice(None), slice(0, 1), slice(2, 3)
+# The gates' first taps reach the ring, which reaches the image through its last taps.
+_OPPOSITE = {0: (_FIRST, _LAST), -1: (_LAST, _FIRST), None: (_ALL, _ALL)}
+
+
+class Folded:
+    """A network's gate weights in folded form. Gradients flow back to the network."""
+
+    def __init__(self, network: ConvLSTM) -> None:
+        from_features, self.recurrent = network.gates.weight.split(HIDDEN, 1)
+        features = network.features
+        assert features.bias is not None and network.gates.bias is not None
+        self._parts = from_features, features.weight, features.bias
+        self.kernel, bias = self._fold(None, None)
+        self.bias = bias + network.gates.bias
+        self._rows = {row: self._fold(row, None) for row in (0, -1)}
+        self._columns = {column: self._fold(None, column) for column in (0, -1)}
+        self._corners = {(r, c): self._fold(r, c) for r in (0, -1) for c in (0, -1)}
+
+    def _fold(self, row: int | None, column: int | None) -> tuple[Tensor, Tensor]:
+        """Kernel and bias of the path through the ring beyond this row and column."""
+        gates, features, bias = self._parts
+        (gate_rows, rows), (gate_columns, columns) = _OPPOSITE[row], _OPPOSITE[column]
+        gates = gates[:, :, gate_rows, gate_columns]
+        return F.conv_transpose2d(gates, features[:, :, rows, columns]), gates.sum((2, 3)) @ bias
+
+    def edges(self, images: Tensor) -> Tensor:
+        """What to subtract from the gates along the top, bottom, left and right edges.
+
+        Maps (image, band, y, x) to (image, 2 × width + 2 × height, gate).
+        """
+        strips = [_along(images[:, :, row], *fold) for row, fold in self._rows.items()]
+        for column, fold in self._columns.items():
+            strip = _along(images[..., column], *fold)
+            for row in (0, -1):  # The rows have already counted the ring's corners.
+                kernel, bias = self._corners[row, column]
+                strip[:, row] -= F.linear(images[:, :, row, column], kernel.flatten(1), bias)
+            strips.append(strip)
+        return torch.cat(strips, 1)
+
+
+def _along(line: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
+    windows = F.pad(line, (2, 2)).unfold(2, 5, 1).transpose(1, 2).flatten(2)
+    return F.linear(windows, kernel.flatten(1), bias)

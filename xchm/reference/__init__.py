@@ -1,0 +1,1 @@
+"""Labels onto a cube's grid."""

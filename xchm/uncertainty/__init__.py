@@ -1,0 +1,1 @@
+"""Mixing, calibration and scores. Arrays only."""
