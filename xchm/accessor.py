@@ -26,7 +26,7 @@ class _Bound(Generic[P, R]):
 
     def __get__(self, accessor: Accessor | None, owner: type) -> Callable[P, R]:
         function: Any = self.function
-        return function if accessor is None else MethodType(function, accessor._data)  # type: ignore[no-any-return]
+        return function if accessor is None else MethodType(function, accessor._data)
 
 
 @xr.register_dataset_accessor("chm")

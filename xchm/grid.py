@@ -6,7 +6,8 @@ can say which input is meant.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -102,15 +103,15 @@ def north_up(raster: Raster) -> tuple[Raster, Grid, dict[str, slice]]:
     }
     raster = raster.isel(flips)
     x, y = (raster[axis].values.astype(np.float64) for axis in "xy")
-    stated = _stated_transform(raster)
     width, height = _spacing(x, "x"), _spacing(y, "y")
-    width = width or height or (abs(stated[0]) if stated else 0.0)
+    width = width or height or _stated_width(raster)
     if not width:
         raise ValueError("is one pixel of unknown size. Set it with .rio.write_transform().")
     height = height or width
-    if _has_corner_coordinates(raster, x[0], width):
-        x, y = x + width / 2, y - height / 2
-    return raster, Grid(_crs_of(raster), x, y, width, height), flips
+    grid = Grid(_crs_of(raster), x, y, width, height)
+    if _has_corner_coordinates(raster, grid):
+        grid = replace(grid, x=x + width / 2, y=y - height / 2)
+    return raster, grid, flips
 
 
 def _axis_names(raster: Raster) -> dict[Any, str]:
@@ -166,36 +167,37 @@ def _crs_of(raster: Raster) -> CRS | None:
 
 def _grid_mapping(raster: Raster) -> dict[str, Any] | None:
     variables = raster.variables if isinstance(raster, xr.Dataset) else raster.coords
-    names = [(part.attrs | part.encoding).get("grid_mapping") for part in _parts(raster)]
-    for name in *names, "spatial_ref", "crs":
+    named = ((part.attrs | part.encoding).get("grid_mapping") for part in _parts(raster))
+    for name in chain(named, ("spatial_ref", "crs")):
         attrs = variables[name].attrs if name in variables else {}
         if attrs.keys() & {"crs_wkt", "spatial_ref", "grid_mapping_name"}:
             return dict(attrs)
     return None
 
 
-def _loader_transform(raster: Raster) -> tuple[float, float] | None:
-    """Pixel width and western edge from stackstac's attribute, which slicing leaves stale."""
+def _loader_transform(raster: Raster) -> tuple[float, ...] | None:
+    """stackstac's attribute. Slicing leaves it stale, but it still shows where edges fall."""
     for part in _parts(raster):
         transform = part.attrs.get("transform")
         if transform is not None and not isinstance(transform, str):
-            terms = tuple(transform)
-            return float(terms[0]), float(terms[2])
+            return tuple(transform)
     return None
 
 
-def _stated_transform(raster: Raster) -> tuple[float, float] | None:
+def _stated_width(raster: Raster) -> float:
     if terms := str((_grid_mapping(raster) or {}).get("GeoTransform", "")).split():
-        return float(terms[1]), float(terms[0])
-    return _loader_transform(raster)
+        return abs(float(terms[1]))
+    return abs((_loader_transform(raster) or (0.0,))[0])
 
 
-def _has_corner_coordinates(raster: Raster, x: float, width: float) -> bool:
+def _has_corner_coordinates(raster: Raster, grid: Grid) -> bool:
     """stackstac labels pixels by their top left corner unless told otherwise."""
-    stated = _loader_transform(raster)
-    if stated is None and "epsg" in raster.coords:
-        stated = width, 0.0  # Its attributes are gone, but it snaps edges to whole pixels.
-    if stated is None or not stated[0]:
+    size = grid.pixel_width, grid.pixel_height
+    if transform := _loader_transform(raster):
+        width, _, west, _, _, north = transform[:6]
+    elif "epsg" in raster.coords and grid.crs == raster.coords["epsg"].item():
+        width, west, north = size[0], 0, 0  # Its attributes are gone, but it snaps to whole pixels.
+    else:
         return False
-    pixels = (x - stated[1]) / stated[0]
-    return bool(np.isclose(width, stated[0]) and abs(pixels - round(pixels)) < 0.01)
+    pixels = np.divide([grid.x[0] - west, grid.y[0] - north], size)
+    return bool(np.isclose(size[0], width) and np.abs(pixels - pixels.round()).max() < 0.01)

@@ -18,9 +18,7 @@ _BUFFER = 8
 
 def run(folder: Path | None, size: int, steps: int) -> None:
     folder = _empty_folder(folder)
-    print(
-        "All data here are simulated. The model is for the demo only, and is refused on real imagery."
-    )
+    print("All data here are simulated, so the model will be refused on real imagery.")
     simulated, height = xchm.sample.forest(size, _DATES)
     items = xchm.sample.write_items(simulated, folder / "imagery")
     surveyed = size * 2 // 3

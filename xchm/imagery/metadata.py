@@ -13,6 +13,7 @@ import xarray as xr
 
 from xchm.errors import CubeError
 from xchm.imagery.bands import BANDS, standard_name
+from xchm.imagery.probe import read_metadata
 
 OFFSET = 1000
 SIMULATED = "xchm:simulated"
@@ -56,7 +57,7 @@ def read_record(properties: Mapping[str, Any], scaling: Any, earth_search: bool)
     level = re.search(r"(?:MSIL?|_L)(1C|2A)", names)
     baseline = None
     if re.fullmatch(r"\d{1,2}(\.\d{1,2})?", str(facts["baseline"])):
-        baseline = float(facts["baseline"])
+        baseline = float(str(facts["baseline"]))
     elif match := re.search(r"_N(\d\d)\.?(\d\d)", names):
         baseline = float(f"{match[1]}.{match[2]}")
 
@@ -98,18 +99,20 @@ def _is_true(value: Any) -> bool:
     return str(value).lower() in ("true", "1", "1.0")
 
 
+def _read_coords(band: xr.DataArray, *names: str) -> dict[str, list[Any]]:
+    """One value a step. stackstac makes a property a scalar when all items agree on it."""
+    found = {name: band.coords[name].variable for name in names if name in band.coords}
+    values = read_metadata({name: v for name, v in found.items() if set(v.dims) <= {"time"}})
+    return {name: np.broadcast_to(v, band.sizes["time"]).tolist() for name, v in values.items()}
+
+
 def records_from_cube(band: xr.DataArray, attrs: Mapping[str, Any]) -> list[list[Record]]:
-    """One record a step. stackstac makes a property a scalar when all items agree on it."""
+    """One record a step."""
     steps = band.sizes["time"]
-    columns = {
-        key: np.broadcast_to(band.coords[key].values, steps).tolist()
-        for keys in _FIELDS.values()
-        for key in keys
-        if key in band.coords and set(band.coords[key].dims) <= {"time"}
-    }
-    scaling = band.coords["raster:bands"].values.flat[0] if "raster:bands" in band.coords else None
+    coords = _read_coords(band, *(key for keys in _FIELDS.values() for key in keys), "raster:bands")
+    scaling = coords.pop("raster:bands", [None])[0]
     earth_search = any(str(name).startswith("earthsearch:") for name in band.coords)
-    rows = ({**attrs, **{key: values[i] for key, values in columns.items()}} for i in range(steps))
+    rows = ({**attrs, **{key: values[i] for key, values in coords.items()}} for i in range(steps))
     return [[read_record(row, scaling, earth_search)] for row in rows]
 
 
@@ -117,9 +120,8 @@ def records_from_items(band: xr.DataArray, items: Any) -> list[list[Record]]:
     """The items behind each step: by id if the cube has ids, else by time."""
     parsed = [_read_item(item) for item in _each_item(items)]
     times = band["time"].values
-    if "id" in band.coords:
+    if ids := _read_coords(band, "id").get("id"):
         by_id = {record.id: [record] for _, record in parsed}
-        ids = np.broadcast_to(band["id"].values, len(times))
         records = [by_id.get(str(name), []) for name in ids]
     else:
         records = [[] for _ in times]
@@ -138,7 +140,7 @@ def records_from_items(band: xr.DataArray, items: Any) -> list[list[Record]]:
 
 def _each_item(items: Any) -> Iterable[Any]:
     if isinstance(items, Mapping):
-        return items.get("features", [items])  # type: ignore[no-any-return]
+        return items.get("features", [items])
     return items if isinstance(items, Iterable) and not isinstance(items, str) else [items]
 
 

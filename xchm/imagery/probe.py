@@ -14,6 +14,19 @@ _SIDE = 128
 _DARK_FIRST = ("B10", "B04", "B11", "B12", "B03")
 
 
+def on_cluster() -> bool:
+    from dask.base import get_scheduler
+
+    return hasattr(getattr(get_scheduler(), "__self__", None), "scheduler")
+
+
+def read_metadata(coords: Mapping[str, xr.Variable]) -> dict[str, np.ndarray]:
+    """``.chunk()`` makes coordinates lazy too. They are tiny, so no pool is started for them."""
+    options = {} if on_cluster() else {"scheduler": "synchronous"}
+    loaded = xr.Dataset(coords).compute(**options)
+    return {name: loaded.variables[name].values for name in coords}
+
+
 def dark_bands(bands: Sequence[str]) -> list[str]:
     return list(dict.fromkeys([b for b in _DARK_FIRST if b in bands] + list(bands)))[:3]
 

@@ -83,7 +83,7 @@ def _nodata(bands: Layers) -> dict[str, float]:
 
 
 def _clearest_first(records: Records) -> list[int]:
-    return np.argsort([found[0].cloud_cover for found in records], kind="stable").tolist()  # type: ignore[no-any-return]
+    return np.argsort([found[0].cloud_cover for found in records], kind="stable").tolist()
 
 
 def _first_values(band: xr.Variable, nodata: float | None, steps: list[int]) -> np.ndarray:

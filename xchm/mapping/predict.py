@@ -13,6 +13,7 @@ from xchm.errors import CubeError, ModelError, XchmError
 from xchm.grid import spans, widen_span
 from xchm.imagery.cube import Cube, inspect
 from xchm.imagery.pixels import lazy_windows
+from xchm.imagery.probe import on_cluster
 from xchm.imagery.slots import Ranking, rank_passes, split_periods
 from xchm.mapping.describe import describe
 from xchm.mapping.tile import LAYERS, predict_tile
@@ -119,22 +120,19 @@ def _find_model(model: Model | str | os.PathLike[str] | None) -> Model:
         return Model.load(model)
     if not isinstance(model, Model):
         raise ModelError(
-            f"predict needs a Model, or its path or URL; got {type(model).__name__}. Train one with "
-            "model = ds.chm.fit('lidar_chm.tif'). Then pass it, or set "
+            f"predict needs a Model, or its path or URL; got {type(model).__name__}. Train one "
+            "with model = ds.chm.fit('lidar_chm.tif'). Then pass it, or set "
             "xchm.set_options(model=...) or $XCHM_MODEL."
         )
     return model
 
 
 def _check_device(device: str | None) -> None:
-    import dask.base
-
     from xchm.networks.ensemble import choose_device, parse_device
 
     if device is not None:
         # A cluster's workers may have GPUs that this process lacks.
-        on_cluster = hasattr(getattr(dask.base.get_scheduler(), "__self__", None), "scheduler")
-        (parse_device if on_cluster else choose_device)(device)
+        (parse_device if on_cluster() else choose_device)(device)
 
 
 def _check_match(cube: Cube, spec: Spec) -> None:
@@ -151,8 +149,8 @@ def _check_match(cube: Cube, spec: Spec) -> None:
         )
     if not np.isclose(cube.resolution, spec.resolution, rtol=0.03):
         faults.append(
-            f"The model's resolution is {spec.resolution:g} m, and the cube's {cube.resolution:g} m. "
-            f"Load it with resolution={spec.resolution:g}."
+            f"The model's resolution is {spec.resolution:g} m, and the cube's "
+            f"{cube.resolution:g} m. Load it with resolution={spec.resolution:g}."
         )
     if spec.simulated and not cube.simulated:
         faults.append(

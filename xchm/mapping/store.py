@@ -75,4 +75,4 @@ def open_map(store: str | os.PathLike[str]) -> xr.Dataset:
         )
     for variable in data.data_vars.values():
         variable.attrs.pop("_CRS", None)  # NetCDF and GeoTIFF writers can't store a dict.
-    return data  # type: ignore[no-any-return]
+    return data

@@ -25,7 +25,8 @@ class Folded:
     def __init__(self, network: ConvLSTM) -> None:
         from_features, self.recurrent = network.gates.weight.split(HIDDEN, 1)
         features = network.features
-        assert features.bias is not None and network.gates.bias is not None
+        assert features.bias is not None
+        assert network.gates.bias is not None
         self._parts = from_features, features.weight, features.bias
         self.kernel, bias = self._fold(None, None)
         self.bias = bias + network.gates.bias

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -67,7 +68,7 @@ def _open(reference: Any, grid: Grid) -> tuple[xr.DataArray, Grid]:
     except ValueError as error:
         raise LabelError(f"The reference {error}") from None
     raster = raster.squeeze(
-        [dim for dim in raster.dims if raster.sizes[dim] == 1 and dim not in "xy"]
+        [dim for dim in raster.dims if raster.sizes[dim] == 1 and dim not in ("y", "x")]
     )
     if raster.ndim != 2:
         raise LabelError(f"The reference has the sizes {dict(raster.sizes)}. Select one layer.")
@@ -90,10 +91,13 @@ def _open_file(path: Any) -> xr.DataArray | xr.Dataset:
         raise LabelError(
             f"A reference is a raster's path or an xarray object; got {type(path).__name__}."
         )
+    if isinstance(path, str | os.PathLike) and str(path).startswith("~"):
+        path = Path(path).expanduser()
     try:
-        path = path if isinstance(path, DatasetReaderBase) else os.path.expanduser(path)
+        if isinstance(path, str | os.PathLike) and Path(path).suffix.lower() in (".nc", ".zarr"):
+            return xr.open_dataset(path, cache=False)  # GDAL misses the axes of many of these.
         raster = rioxarray.open_rasterio(path, mask_and_scale=True, cache=False)
-    except RasterioError as error:
+    except (OSError, RasterioError) as error:
         raise LabelError(
             f"Can't open the reference as a raster: {error}. Check the path."
         ) from None
@@ -110,7 +114,7 @@ def _describe(grid: Grid) -> str:
 def _bounds_in(grid: Grid, other: Grid) -> tuple[float, float, float, float]:
     from rasterio.warp import transform_bounds
 
-    return transform_bounds(grid.crs, other.crs, *grid.bounds)  # type: ignore[no-any-return]
+    return transform_bounds(grid.crs, other.crs, *grid.bounds)
 
 
 def _footprint(part: Grid, grid: Grid) -> tuple[int, int, int, int]:

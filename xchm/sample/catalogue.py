@@ -71,5 +71,7 @@ def _write_item(scene: xr.Dataset, grid: Grid, root: Path, with_offset: bool) ->
         asset = pystac.Asset(str(path), None, None, pystac.MediaType.COG, ["data"], fields)
         item.add_asset(str(key), asset)
     item.set_self_href(str(root / name / f"{name}.json"))
-    item.make_asset_hrefs_relative().save_object(include_self_link=False)
-    return item.make_asset_hrefs_absolute()
+    item.make_asset_hrefs_relative()
+    item.save_object(include_self_link=False)
+    item.make_asset_hrefs_absolute()
+    return item

@@ -46,7 +46,8 @@ def measure_scaling(sites: Sequence[Site]) -> tuple[tuple[float, ...], tuple[flo
     for site in sites:
         labelled = np.flatnonzero(np.isfinite(site.labels))
         some = labelled[:: max(len(labelled) // _SCALING_PIXELS, 1)]
-        spectra = site.pixels[:, :, *np.unravel_index(some, site.labels.shape)].transpose(0, 2, 1)
+        rows, columns = np.unravel_index(some, site.labels.shape)
+        spectra = site.pixels[:, :, rows, columns].transpose(0, 2, 1)
         samples.append(spectra[spectra[..., 0] > 0])
     logs = log_pixels(torch.from_numpy(np.concatenate(samples))).numpy().astype(np.float64)
     return tuple(logs.mean(0).tolist()), tuple(logs.std(0).clip(min=0.01).tolist())

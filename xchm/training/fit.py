@@ -52,7 +52,7 @@ def fit(
     dates
         The most slots that the year is cut into.
     max_steps
-        Training steps a member. By default, enough to see each label 18 times, from 100 to
+        Training steps a member. By default, enough to see each label 15 times, from 100 to
         10,000. A member stops sooner if it no longer improves.
     seed
         Fixes the split, the starting weights and the batches.

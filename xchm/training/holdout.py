@@ -22,7 +22,8 @@ _MOST_PIXELS = 100_000
 
 def first_blocks(blocks: Sequence[Block], pixels: int) -> Sequence[Block]:
     """Enough of the (shuffled) blocks to cover this many pixels."""
-    return blocks[: np.searchsorted(np.cumsum([block.labels.size for block in blocks]), pixels) + 1]
+    covered = np.cumsum([block.labels.size for block in blocks])
+    return blocks[: int(np.searchsorted(covered, pixels)) + 1]
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,9 +17,9 @@ from xchm.networks.scaling import Scaling, standardise
 from xchm.training.batches import CROPS, SIDE, Batches
 from xchm.training.muon import Muon
 
-_EPOCHS = 18
+_EPOCHS = 15
 _DEFAULT_STEPS = 100, 10_000
-_KERNEL_RATE, _OTHER_RATE = 4e-3, 3e-3
+_RATE = 3e-3
 _WEIGHT_DECAY = 0.01
 _BETA = 0.5
 _CHECKS = 12
@@ -74,10 +74,7 @@ def train_member(job: Job, seed: int) -> tuple[ConvLSTM, int]:
     forward = Trainer(network) if job.device.type == "cpu" else network
     kernels = [network.features.weight, network.gates.weight, network.head.weight]
     others = [p for p in network.parameters() if all(p is not kernel for kernel in kernels)]
-    optimisers = {
-        Muon(kernels, _KERNEL_RATE, _WEIGHT_DECAY): _KERNEL_RATE,
-        torch.optim.Adam(others, _OTHER_RATE, betas=(0.9, 0.99)): _OTHER_RATE,
-    }
+    optimisers = Muon(kernels, _RATE, _WEIGHT_DECAY), torch.optim.Adam(others, _RATE, (0.9, 0.99))
     schedule, best, step = Schedule(job.steps), None, 0
     while step < schedule.last:
         pixels, labels = (
@@ -87,8 +84,8 @@ def train_member(job: Job, seed: int) -> tuple[ConvLSTM, int]:
         network.zero_grad()
         gaussian_nll(output, (labels - job.target.mean) / job.target.std, _BETA).backward()
         torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
-        for optimiser, rate in optimisers.items():
-            optimiser.param_groups[0]["lr"] = rate * schedule.rate(step)
+        for optimiser in optimisers:
+            optimiser.param_groups[0]["lr"] = _RATE * schedule.rate(step)
             optimiser.step()
         step += 1
         job.advance(1)

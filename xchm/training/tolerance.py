@@ -28,7 +28,7 @@ def measure_halo(
     """Cut windows into quarters, and see how far from the cuts the map changes."""
     full = receptive_radius(slots)
     windows = [_pixels_around(block) for block in blocks[:2]]
-    if len(windows) == 2 and np.array_equal(*windows):
+    if len(windows) == 2 and np.array_equal(windows[0], windows[1]):
         windows.pop()
     reaches = map(lambda pixels: _reach_of_seams(ensemble, target, pixels), windows)
     return min(max(full if reach is None else reach + 1 for reach in reaches), full)
