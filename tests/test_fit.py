@@ -16,7 +16,7 @@ from xchm.training.member import Schedule
 from xchm.training.muon import orthogonalise
 from xchm.training.sites import Site
 from xchm.training.split import Block, split_blocks
-from xchm.training.tolerance import measure_halo, tolerates_rounding
+from xchm.training.tolerance import find_seams, needed_halo, tolerates_rounding
 
 QUICK = {"members": 1, "max_steps": 2}
 
@@ -27,7 +27,7 @@ def site_of(height, dates=8):
     return Site(pixels * np.ones((2, *height.shape), np.int16), height.values, north_up(height)[1])
 
 
-def test_a_fit_learns_and_its_intervals_hold_on_another_scene(trained):
+def test_a_fit_learns_and_its_intervals_hold_beside_its_labels(trained):
     model, cube, truth = trained
     result = cube.chm.predict(model).compute()
     bounds = result.chm.interval(0.9)
@@ -150,8 +150,10 @@ def test_the_halo_follows_how_far_a_network_looks(scene, model):
         network = lively_network(2, 0).requires_grad_(False)
         network.gates.weight[:, 64:] *= recurrence
         ensemble = CpuEnsemble([network], ((7.0, 7.0), (1.0, 1.0)), WinogradEngine)
-        halos.append(measure_halo(ensemble, model.spec.target, blocks, 12, map))
+        seams = find_seams(ensemble, model.spec.target, blocks, map)
+        halos.append(needed_halo(seams, 12, np.asarray))
     assert halos[0] <= 4 < 8 <= halos[1]
+    assert needed_halo(seams, 12, lambda variance: 100 * variance) < halos[1]
 
 
 @pytest.mark.parametrize(("error", "tolerated"), [(1e-4, True), (0.05, False)])

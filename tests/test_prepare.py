@@ -186,6 +186,7 @@ def through_zarr(cube, folder):
         lambda cube, _: cube.assign(B04=cube.B04.chunk(x=3)),
         lambda cube, _: cube.rename(x="easting", y="northing", time="t"),
         lambda cube, _: cube.assign_coords(time=cube.time.dt.strftime("%Y-%m-%d")),
+        lambda cube, _: cube.assign_coords(time=cube.indexes["time"].tz_localize("UTC")),
         through_netcdf,
         through_zarr,
     ],
@@ -213,7 +214,7 @@ def test_nothing_is_read_when_metadata_settles_it():
 
 
 def test_a_prepared_cube_that_was_scaled_again_fails_when_read():
-    cube = raw_cube(FOREST).chunk().chm.prepare() * 10_000
+    cube = raw_cube(FOREST).chunk(x=2).chm.prepare() * 10_000
     with pytest.raises(CubeError, match="rescaled after prepare"):
         cube.chm.prepare().compute()
 

@@ -47,6 +47,7 @@ def test_a_reopened_map_is_whole_and_can_be_exported(cube, model, tmp_path):
 
 def test_nothing_is_overwritten_unless_asked_and_only_a_store(expected, tmp_path):
     path = tmp_path / "map.zarr"
+    path.mkdir()
     expected.chm.to_zarr(path)
     with pytest.raises(FileExistsError, match="overwrite=True"):
         (expected * 2).chm.to_zarr(path)

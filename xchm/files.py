@@ -9,13 +9,18 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 
+def is_taken(path: Path) -> bool:
+    """Whether anything could be lost here. An empty folder is free."""
+    return any(path.iterdir()) if path.is_dir() else path.exists()
+
+
 @contextmanager
 def staged(destination: str | os.PathLike[str], overwrite: bool) -> Iterator[Path]:
     """Give a path to write to, which becomes ``destination`` if the block succeeds."""
     path = Path(destination).expanduser().resolve()
 
     def refuse_existing() -> None:
-        if path.exists() and not overwrite:
+        if is_taken(path) and not overwrite:
             raise FileExistsError(
                 f"{destination} already exists. Choose another name, or pass overwrite=True."
             )

@@ -22,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     demo.add_argument(
         "folder", nargs="?", type=Path, help="a new or empty folder (default: a new xchm-demo*)"
     )
-    demo.add_argument("--size", type=int, default=144, help="pixels a side (default: %(default)s)")
+    demo.add_argument("--size", type=int, default=288, help="pixels a side (default: %(default)s)")
     demo.add_argument("--steps", type=int, default=70, help="steps a member (default: %(default)s)")
     options = parser.parse_args(arguments)
 

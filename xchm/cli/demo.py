@@ -10,6 +10,7 @@ import rioxarray  # noqa: F401  (It registers .rio.)
 
 import xchm
 from xchm.cli.picture import save_picture
+from xchm.files import is_taken
 from xchm.uncertainty.metrics import scores
 
 _DATES = 8
@@ -50,6 +51,6 @@ def _empty_folder(folder: Path | None) -> Path:
     if folder is None:
         names = (Path("xchm-demo" + f"-{i}" * (i > 1)) for i in count(1))
         return next(path for path in names if not path.exists())
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if is_taken(folder):
         raise FileExistsError(f"{folder} already exists and is not empty. Name a new folder.")
     return folder

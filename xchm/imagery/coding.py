@@ -12,7 +12,7 @@ from xchm.errors import CubeError
 SCALE = 10_000  # Digital numbers to one unit of reflectance.
 REFLECTANCE_LIMIT = 10  # No reflectance is this high, and no image's digital numbers this low.
 _SATURATED = 65_535
-_ENOUGH_TO_JUDGE = 64
+_WIDE_AREA = 1000  # Pixels.
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +29,7 @@ class Coding:
         """The digital numbers as the file had them, NaN where missing."""
         numbers = np.multiply(values, self.gain, dtype=np.float64)
         numbers += self.undo[step]
-        missing = (numbers < -999.5) | (numbers == _SATURATED)
+        missing = (numbers < -999.5) | (numbers == _SATURATED) | (numbers == np.inf)
         if not self.zero_is_valid:
             missing |= np.abs(numbers) < 0.01
         if band in self.nodata:
@@ -41,7 +41,7 @@ class Coding:
         """Reflectance times `SCALE`, NaN where missing."""
         numbers = self.file_numbers(values, band, step)
         numbers -= self.offset[step]
-        self._check(numbers[::4, ::4], band, step)
+        self._check(numbers, band, step)
         return numbers
 
     def mosaic(self, layers: Iterable[tuple[int, np.ndarray]], band: str) -> np.ndarray:
@@ -54,8 +54,10 @@ class Coding:
 
     def _check(self, numbers: np.ndarray, band: str, step: int) -> None:
         """Metadata outlives arithmetic on the pixels, so it may no longer describe them."""
-        known = numbers[np.isfinite(numbers)]
-        if known.size < _ENOUGH_TO_JUDGE:
+        stride = max(min(numbers.shape) // 64, 1)
+        known = numbers[::stride, ::stride]
+        known = known[np.isfinite(known)]
+        if not known.size:
             return
         typical = np.median(known)
         seen = f"{band} has a median reflectance of {typical / SCALE:.3g} at time step {step}"
@@ -66,7 +68,7 @@ class Coding:
                 "prepare. Prepare each source as loaded, and combine or mask afterwards."
             )
         # Atmospheric correction can push the two blue bands below zero over wide areas.
-        if typical < -400 and band not in ("B01", "B02"):
+        if typical < -400 and known.size >= _WIDE_AREA and band not in ("B01", "B02"):
             raise CubeError(
                 f"{seen}: the offset came off twice. If you subtracted it yourself, call "
                 ".chm.prepare(offset=0); else prepare the cube as loaded, before any arithmetic."

@@ -10,7 +10,7 @@ from typing import Any
 import xarray as xr
 
 from xchm.errors import XchmError
-from xchm.files import staged
+from xchm.files import is_taken, staged
 from xchm.grid import north_up
 from xchm.mapping.describe import MAP_FORMAT
 from xchm.mapping.predict import TILE
@@ -30,9 +30,11 @@ def to_zarr(
     if not isinstance(store, str | os.PathLike) or "://" in os.fspath(store):
         raise XchmError("to_zarr writes to a folder. Pass its path, and copy it to a bucket later.")
     path = Path(store).expanduser()
-    if path.exists() and not any((path / name).exists() for name in (".zgroup", "zarr.json")):
+    if is_taken(path) and not any((path / name).exists() for name in (".zgroup", "zarr.json")):
         raise FileExistsError(f"{store} already exists and is no Zarr store. Choose another name.")
-    storable = _storable(data.to_dataset() if isinstance(data, xr.DataArray) else data)
+    if isinstance(data, xr.DataArray):
+        data = data.to_dataset(name=data.name or "values")
+    storable = _storable(data)
     progress: Any = (
         TqdmCallback(desc="Mapping", unit="task") if OPTIONS["progress"] else nullcontext()
     )

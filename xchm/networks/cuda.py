@@ -34,7 +34,7 @@ class CudaEnsemble:
 
     def _run(self, network: ConvLSTM, pixels: torch.Tensor) -> torch.Tensor:
         layout = torch.channels_last
-        hidden = torch.zeros(1, HIDDEN, *pixels.shape[2:], device=self.device)
+        hidden = torch.zeros(1, HIDDEN, *pixels.shape[2:], device=self.device).float()
         hidden = cell = hidden.contiguous(memory_format=layout)
         with torch.autocast(self.device.type, torch.float16, enabled=self.half):
             for date in pixels:

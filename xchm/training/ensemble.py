@@ -26,7 +26,7 @@ from xchm.training.holdout import Map, Predictor, calibrate_and_score, first_blo
 from xchm.training.member import Job, default_steps, train_member
 from xchm.training.sites import Site
 from xchm.training.split import Split
-from xchm.training.tolerance import measure_halo, tolerates_rounding
+from xchm.training.tolerance import find_seams, needed_halo, tolerates_rounding
 from xchm.uncertainty.calibration import Calibration
 
 _STOPPING_PIXELS, _STOPPING_HALO = 20_000, 4
@@ -85,7 +85,12 @@ def train(
     cancelled = threading.Event()
     quiet = not OPTIONS["progress"]
     bar = tqdm(
-        total=steps * len(seeds), desc="Training", unit="step", smoothing=0.02, disable=quiet
+        total=steps * len(seeds),
+        desc="Training",
+        unit="step",
+        smoothing=0.02,
+        mininterval=1,
+        disable=quiet,
     )
 
     def validate(network: ConvLSTM) -> float:
@@ -126,9 +131,9 @@ def measure(
         _workers(device) as map,
     ):
         ensemble = build_ensemble(networks, scaling, device, half=False)
-        halo = measure_halo(ensemble, target, split.validation, slots[1], map)
+        seams = find_seams(ensemble, target, split.validation, map)
         bar.update()
-        predictor = Predictor(ensemble, target, halo, map)
+        predictor = Predictor(ensemble, target, needed_halo(seams, slots[1], np.asarray), map)
         calibration, scores = calibrate_and_score(predictor, split, slots[0], generator)
         bar.update()
         # bfloat16 is the coarser of the two 16-bit formats, so it speaks for float16 too.
@@ -138,4 +143,4 @@ def measure(
         blocks = first_blocks(split.validation, _ROUNDING_PIXELS)
         tolerates_half = tolerates_rounding(exact, rough, blocks, calibration)
         bar.update()
-    return Measured(halo, tolerates_half, calibration, scores)
+    return Measured(needed_halo(seams, slots[1], calibration), tolerates_half, calibration, scores)

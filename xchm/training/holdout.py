@@ -51,9 +51,10 @@ def calibrate_and_score(
     predict: Predictor, split: Split, min_slots: int, generator: np.random.Generator
 ) -> tuple[Calibration, dict[str, dict[str, float]]]:
     """The test blocks are scored before they join the calibration, so that scores don't flatter."""
+    validation_blocks = first_blocks(split.validation, _MOST_PIXELS)
     test_blocks = first_blocks(split.test, _MOST_PIXELS)
-    validation, test = predict(first_blocks(split.validation, _MOST_PIXELS)), predict(test_blocks)
-    provisional = _calibrate(validation)
+    validation, test = predict(validation_blocks), predict(test_blocks)
+    provisional = _calibrate(validation, validation_blocks)
 
     def score(rows: np.ndarray) -> dict[str, float]:
         return scores(rows[0], provisional(rows[1]), rows[2], provisional.residual_quantiles)
@@ -67,8 +68,9 @@ def calibrate_and_score(
         typical = np.median(filled[np.isfinite(block.labels)])
         dates.append(thin_dates(slots, round(slots * min_slots / typical), i % 2 == 1, generator))
     report["held-out blocks, fewest slots"] = score(predict(test_blocks, dates))
-    return _calibrate(np.concatenate([validation, test], 1)), report
+    both = np.concatenate([validation, test], 1)
+    return _calibrate(both, [*validation_blocks, *test_blocks]), report
 
 
-def _calibrate(rows: np.ndarray) -> Calibration:
-    return calibrate(rows[1], rows[2] - rows[0])
+def _calibrate(rows: np.ndarray, blocks: Sequence[Block]) -> Calibration:
+    return calibrate(rows[1], rows[2] - rows[0], len(blocks))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from xchm.networks.ensemble import Ensemble
 from xchm.training.holdout import Map, Predictor
 from xchm.training.split import Block
 from xchm.uncertainty.calibration import Calibration
+from xchm.uncertainty.mixture import Mixture
 
 # The budget of precision="auto" is a mean of 0.02 σ, a 99.9th percentile of 0.15 σ and 0.5% of
 # the MAE. Each short cut gets a share, with room for imagery unlike the sample.
@@ -22,16 +25,34 @@ _MEAN_ROUNDING, _WORST_ROUNDING, _MAE_CHANGE = 0.01, 0.075, 0.0025
 _SIDE = 56
 
 
-def measure_halo(
-    ensemble: Ensemble, target: Target, blocks: Sequence[Block], slots: int, map: Map
-) -> int:
-    """Cut windows into quarters, and see how far from the cuts the map changes."""
-    full = receptive_radius(slots)
+class Seams(NamedTuple):
+    """A window mapped whole and in quarters. ``distance`` is to the cuts, 0 without imagery."""
+
+    whole: Mixture
+    cut: Mixture
+    distance: np.ndarray
+
+
+def find_seams(
+    ensemble: Ensemble, target: Target, blocks: Sequence[Block], map: Map
+) -> list[Seams]:
     windows = [_pixels_around(block) for block in blocks[:2]]
     if len(windows) == 2 and np.array_equal(windows[0], windows[1]):
         windows.pop()
-    reaches = map(lambda pixels: _reach_of_seams(ensemble, target, pixels), windows)
-    return min(max(full if reach is None else reach + 1 for reach in reaches), full)
+    return list(map(partial(_cut_in_four, ensemble, target), windows))
+
+
+def needed_halo(
+    seams: Sequence[Seams], slots: int, calibrate: Callable[[np.ndarray], np.ndarray]
+) -> int:
+    """One pixel past the last seam, or the full halo if a window is too small to show its end."""
+    full, halo = receptive_radius(slots), 0
+    for whole, cut, distance in seams:
+        sigma = np.sqrt(calibrate(whole.variance))
+        changes = np.abs([cut.mean - whole.mean, np.sqrt(calibrate(cut.variance)) - sigma])
+        reach = int(distance[(changes > _WORST_SEAM * sigma).any(0)].max(initial=1))
+        halo = max(halo, reach + 1 if reach + 2 <= distance.max() else full)
+    return min(halo, full)
 
 
 def _pixels_around(block: Block) -> np.ndarray:
@@ -42,8 +63,7 @@ def _pixels_around(block: Block) -> np.ndarray:
     return block.site.pixels[:, :, *(slice(start, start + _SIDE) for start in corner)]
 
 
-def _reach_of_seams(ensemble: Ensemble, target: Target, pixels: np.ndarray) -> int | None:
-    """None if the window is too small to show where they end."""
+def _cut_in_four(ensemble: Ensemble, target: Target, pixels: np.ndarray) -> Seams:
     height, width = pixels.shape[2:]
     middle = (height + 1) // 2, (width + 1) // 2
 
@@ -54,13 +74,9 @@ def _reach_of_seams(ensemble: Ensemble, target: Target, pixels: np.ndarray) -> i
     whole = target.mixture(outputs)
     for window in product(spans(height, middle[0]), spans(width, middle[1])):
         outputs[:, :, *window] = run(pixels[:, :, *window])
-    cut = target.mixture(outputs)
-    sigma = np.sqrt(whole.variance)
-    error = np.maximum(np.abs(cut.mean - whole.mean), np.abs(np.sqrt(cut.variance) - sigma)) / sigma
     y, x = np.ogrid[:height, :width]
     distance = np.minimum(np.abs(y - middle[0] + 0.5), np.abs(x - middle[1] + 0.5)) + 0.5
-    reach = int(distance[error > _WORST_SEAM].max(initial=1))
-    return reach if reach + 2 <= distance[pixels[:, 0].any(0)].max(initial=0) else None
+    return Seams(whole, target.mixture(outputs), distance * pixels[:, 0].any(0))
 
 
 def tolerates_rounding(

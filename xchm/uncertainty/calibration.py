@@ -11,6 +11,7 @@ import numpy as np
 _PIXELS_A_BIN = 250
 _MOST_BINS = 40
 _QUANTILES = 401
+_SHRINKAGE = 0.2
 
 
 class Calibration(msgspec.Struct, frozen=True):
@@ -36,8 +37,8 @@ class Calibration(msgspec.Struct, frozen=True):
         return variance * np.exp(np.interp(np.log(variance), np.log(self.raw), log_ratio))
 
 
-def calibrate(variance: np.ndarray, residual: np.ndarray) -> Calibration:
-    """Fit an isotonic map from variance to squared error, on held-out pixels.
+def calibrate(variance: np.ndarray, residual: np.ndarray, blocks: int) -> Calibration:
+    """Fit an isotonic map from variance to squared error, on pixels of held-out ``blocks``.
 
     The paper matches σ to the mean absolute error, which makes a Gaussian's σ 20% too small.
     Pixels are pooled first: alone, the most certain one would set the smallest variance.
@@ -49,11 +50,24 @@ def calibrate(variance: np.ndarray, residual: np.ndarray) -> Calibration:
     bins = np.array_split(np.argsort(variance), count)
     raw = np.array([variance[pixels].mean() for pixels in bins])
     squared = np.array([np.square(residual[pixels]).mean() for pixels in bins])
+    # Bare ground may have no error at all in a few blocks, which it can't keep up elsewhere.
+    squared += _SHRINKAGE * (raw * np.mean(squared / raw) - squared)
     isotonic = IsotonicRegression(y_min=1e-6 * raw[0]).fit(raw, squared)
     knots = tuple(raw.tolist()), tuple(np.maximum.accumulate(isotonic.predict(raw)).tolist())
     standardised = residual / np.sqrt(Calibration(*knots, (0.0,))(variance))
-    quantiles = np.quantile(standardised, np.linspace(0, 1, _QUANTILES))
+    quantiles = np.quantile(standardised, _widened(np.linspace(0, 1, _QUANTILES), blocks))
     return Calibration(*knots, tuple(quantiles.tolist()))
+
+
+def _widened(probabilities: np.ndarray, blocks: int) -> np.ndarray:
+    """Allow for a new place being unlike the few held out: a block's errors are one sample.
+
+    Conformal prediction raises the level by (n + 1) / n for n samples. We stop at halving the
+    tails, or high levels would rest on the single worst pixel.
+    """
+    level = np.abs(2 * probabilities - 1)
+    raised = np.minimum(level * (blocks + 1) / blocks, (1 + level) / 2)
+    return 0.5 + np.sign(probabilities - 0.5) * raised / 2
 
 
 def interval_factors(residual_quantiles: Sequence[float], level: float) -> tuple[float, float]:

@@ -40,7 +40,7 @@ class Engine(ABC):
     def __call__(self, read: Read, shape: tuple[int, int, int], keep: Window) -> Tensor:
         """Mean and log variance in ``keep``. ``read(date)`` gives an image and its mask."""
         dates, height, width = shape
-        cell = torch.zeros(winograd.state_shape(1, height, width))
+        cell = torch.zeros(winograd.state_shape(1, height, width), dtype=torch.float32)
         hidden, spare = torch.zeros(2, *cell.shape, dtype=self.hidden_dtype)
         rows, columns = keep
         for date in range(dates):
@@ -80,8 +80,9 @@ class WinogradEngine(Engine):
             (self.weights, self.folded.bias.numpy(), self.folded.edges(image).numpy()),
             valid,
             ((hidden, cell), (spare, cell)),
-            np.empty(winograd.spectrum_shape(STRIP, self.weights.shape[2]), np.float32),
-            np.empty(winograd.spectrum_shape(STRIP, GATES), np.float32),
+            # PyTorch, unlike NumPy, aligns its memory to cache lines.
+            image.new_empty(winograd.spectrum_shape(STRIP, self.weights.shape[2])).numpy(),
+            image.new_empty(winograd.spectrum_shape(STRIP, GATES)).numpy(),
         )
 
 
@@ -169,7 +170,8 @@ def fastest_engine(bands: int) -> type[Engine]:
 @cache
 def _race(bands: int) -> type[Engine]:
     shape = _, height, width = 4, 32, 256
-    date = torch.ones(bands, height, width), torch.ones(height, width, dtype=torch.bool)
+    image = torch.ones(bands, height, width, dtype=torch.float32)
+    date = image, image[0] > 0
     network = ConvLSTM.from_seed(bands, 0)
 
     def seconds(kind: type[Engine]) -> float:

@@ -54,7 +54,7 @@ def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 
 
 def _vector_address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    stored = _FLOATS if signature.args[0].dtype == types.float32 else _HALVES
+    stored = {types.float32: _FLOATS, types.int16: _HALVES}[signature.args[0].dtype]
     pointer = _address(context, builder, signature, args)
     return builder.bitcast(pointer, stored.as_pointer()), stored
 

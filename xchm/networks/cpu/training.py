@@ -37,7 +37,7 @@ class Trainer:
         """Fresh memory costs a page fault every 4 kB, which is dearer than the gates."""
         size = int(np.prod(shape))
         if name not in self._buffers or len(self._buffers[name]) < size:
-            self._buffers[name] = torch.empty(size)
+            self._buffers[name] = torch.empty(size, dtype=torch.float32)
         return self._buffers[name][:size].view(shape).numpy()
 
 
@@ -89,7 +89,7 @@ class _Recurrence(torch.autograd.Function):
         dates, _, height, width = valid.shape
         d_hidden, d_earlier, d_cell = np.zeros((3, *cells.shape[1:]), np.float32)
         d_cell[:, 1 : height + 1, 1 : width + 1] = gradients[0].permute(0, 2, 3, 1).numpy()
-        d_weights, d_bias = torch.zeros_like(weights), torch.zeros(GATES)
+        d_weights, d_bias = torch.zeros_like(weights), weights.new_zeros(GATES)
         d_edges = np.zeros(edges_shape, np.float32)
         d_products = ctx.trainer.buffer("products", *winograd.spectrum_shape(STRIP, GATES))
         d_spectrum = ctx.trainer.buffer("d_spectrum", *winograd.spectrum_shape(STRIP, HIDDEN))

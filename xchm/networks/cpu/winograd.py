@@ -36,7 +36,7 @@ def weight_spectra(folded: Folded) -> Tensor:
     spread = F.pad(folded.kernel, (0, 1, 0, 1))[:, :, taps][:, :, :, taps]
     shifted = spread.unflatten(2, (2, 3)).unflatten(4, (2, 3)).permute(3, 5, 2, 4, 1, 0)
     kernels = torch.cat([folded.recurrent.permute(2, 3, 1, 0), shifted.flatten(2, 4)], 2)
-    return (torch.kron(_G, _G) @ kernels.reshape(9, -1)).view(POINTS, -1, GATES)
+    return (torch.kron(_G, _G).float() @ kernels.reshape(9, -1)).view(POINTS, -1, GATES)
 
 
 def patches_in(images: int, rows: slice, columns: slice) -> Array:
