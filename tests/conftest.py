@@ -47,7 +47,7 @@ def expected(cube, model):
 @pytest.fixture(scope="session")
 def trained():
     """A real fit, with a strip of imagery and heights that it has not seen."""
-    cube, height = xchm.sample.forest(256, dates=4, seed=2)
+    cube, height = xchm.sample.forest(256, dates=6, seed=2)
     cube = cube[["B03", "B04", "B08", "B11"]]
     model = cube.chm.fit(height[:, :208], members=2, max_steps=60)
     return model, cube.isel(x=slice(216, None)), height[:, 216:]

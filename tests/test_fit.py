@@ -34,7 +34,7 @@ def test_a_fit_learns_and_its_intervals_hold_beside_its_labels(trained):
     assert abs(result.height - truth).mean() < 0.6 * abs(truth - truth.mean()).mean()
     assert 0.8 < ((bounds.lower <= truth) & (truth <= bounds.upper)).mean() < 0.97
     assert result.epistemic.min() > 0
-    assert model.spec.min_slots == 2
+    assert model.spec.min_slots == 3
     assert (
         model.scores["held-out blocks"]["mae"]
         < model.scores["held-out blocks, fewest slots"]["mae"]
@@ -153,7 +153,7 @@ def test_the_halo_follows_how_far_a_network_looks(scene, model):
         seams = find_seams(ensemble, model.spec.target, blocks, map)
         halos.append(needed_halo(seams, 12, np.asarray))
     assert halos[0] <= 4 < 8 <= halos[1]
-    assert needed_halo(seams, 12, lambda variance: 100 * variance) < halos[1]
+    assert needed_halo(seams, 12, lambda variance: np.full_like(variance, 1e8)) == 2
 
 
 @pytest.mark.parametrize(("error", "tolerated"), [(1e-4, True), (0.05, False)])

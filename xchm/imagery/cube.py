@@ -117,7 +117,7 @@ def _with_time_axis(data: xr.Dataset | xr.DataArray) -> xr.Dataset | xr.DataArra
     times = pd.to_datetime(values.astype(str), utc=True, format="ISO8601", errors="coerce")
     if values.dtype.kind in "iuf" or not len(values) or times.hasnans:
         raise CubeError(
-            f"The cube's times must be dates, at least one; got {list(values[:3])} ({values.dtype}). "
+            f"The cube's times must be dates, at least one; got {list(values[:3])}. "
             "Check the selection, or set them with .assign_coords(time=...)."
         )
     return data.assign_coords(time=times.tz_localize(None).as_unit("ns"))

@@ -21,7 +21,7 @@ from xchm.model import Model, Spec
 from xchm.options import OPTIONS
 
 TILE = 512
-_SMALLEST_TILE = 64
+_SMALLEST_TILE = 48
 
 
 def predict(
