@@ -83,6 +83,14 @@ def test_bad_references_name_the_fix(reference, message):
         read_labels(reference, GRID)
 
 
+def test_a_truncated_file_is_not_taken_for_holes(tmp_path):
+    path = tmp_path / "a.tif"
+    raster(HEIGHTS).rio.to_raster(path, driver="COG")
+    path.write_bytes(path.read_bytes()[:-3000])
+    with pytest.raises(LabelError, match="Copy the file again"):
+        read_labels(path, GRID)
+
+
 def test_units():
     def settle(values, target="height", units=None, **attrs):
         return settle_units(target, units, [read_labels(raster(values, **attrs), GRID)])

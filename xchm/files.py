@@ -1,4 +1,4 @@
-"""Write a file or a folder whole, or not at all."""
+"""Name users' files safely, and write them whole or not at all."""
 
 from __future__ import annotations
 
@@ -7,6 +7,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from urllib.parse import urlsplit
+
+
+def public_name(source: object) -> str:
+    """A path or URL for error messages, without the parts that may be secrets.
+
+    >>> public_name("https://me:password@example.org/model?token=secret")
+    'https://example.org/model'
+    """
+    if "://" not in str(source):
+        return str(source)
+    parts = urlsplit(str(source))
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
 def is_taken(path: Path) -> bool:

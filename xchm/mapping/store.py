@@ -10,7 +10,7 @@ from typing import Any
 import xarray as xr
 
 from xchm.errors import XchmError
-from xchm.files import is_taken, staged
+from xchm.files import is_taken, public_name, staged
 from xchm.grid import north_up
 from xchm.mapping.describe import MAP_FORMAT
 from xchm.mapping.predict import TILE
@@ -69,7 +69,7 @@ def open_map(store: str | os.PathLike[str]) -> xr.Dataset:
     try:
         data = xr.open_zarr(store)
     except FileNotFoundError:
-        raise XchmError(f"No map at {store}. Pass a folder from out.chm.to_zarr().") from None
+        raise XchmError(f"No map at {public_name(store)}. Pass a folder from to_zarr().") from None
     if data.attrs.get("xchm_format", MAP_FORMAT) != MAP_FORMAT:
         raise XchmError(
             f"The map has format {data.attrs['xchm_format']!r}, and this xchm reads {MAP_FORMAT}. "

@@ -5,12 +5,12 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Mapping
-from urllib.parse import urlsplit
 
 import msgspec
 import numpy as np
 
 from xchm.errors import ModelError
+from xchm.files import public_name
 from xchm.model.spec import Spec
 
 FORMAT_VERSION = 1
@@ -46,10 +46,7 @@ def encode(spec: Spec, weights: Weights) -> bytes:
 def read(source: str | os.PathLike[str]) -> tuple[Spec, Weights]:
     import fsspec
 
-    name = os.fspath(source)
-    if "://" in name:  # A URL's password and query may be secrets, and errors repeat them.
-        parts = urlsplit(name)
-        name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+    name = public_name(source)
     try:
         filesystem, path = fsspec.url_to_fs(os.fspath(source))
         with filesystem.open(path, "rb") as file:

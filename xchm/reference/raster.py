@@ -11,6 +11,7 @@ import numpy as np
 import xarray as xr
 
 from xchm.errors import LabelError
+from xchm.files import public_name
 from xchm.grid import Grid, Window, north_up, spans
 
 Reference = str | os.PathLike[str] | xr.DataArray | xr.Dataset
@@ -97,9 +98,10 @@ def _open_file(path: Any) -> xr.DataArray | xr.Dataset:
         if isinstance(path, str | os.PathLike) and Path(path).suffix.lower() in (".nc", ".zarr"):
             return xr.open_dataset(path, cache=False)  # GDAL misses the axes of many of these.
         raster = rioxarray.open_rasterio(path, mask_and_scale=True, cache=False)
-    except (OSError, RasterioError) as error:
+    except (OSError, RasterioError):
         raise LabelError(
-            f"Can't open the reference as a raster: {error}. Check the path."
+            f"Can't open {public_name(path)} as a raster. Check that it exists and that GDAL can "
+            "read it."
         ) from None
     if isinstance(raster, list):
         raise LabelError("The reference file holds several grids. Open it and pass one variable.")
@@ -149,7 +151,10 @@ def _average(raster: xr.DataArray, source: Grid, target: Grid) -> np.ndarray:
     if window is None:
         return np.full(target.shape, np.nan)
     rows, columns = window
-    values = raster[window].values.astype(np.float32)
+    try:
+        values = raster[window].values.astype(np.float32)
+    except OSError as error:
+        raise LabelError("Part of the reference can't be read. Copy the file again.") from error
     known = (values > _LOWEST) & (values < _HIGHEST)
     for key in "_FillValue", "nodata", "missing_value":
         known &= values != np.float32(raster.attrs.get(key))
