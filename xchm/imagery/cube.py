@@ -43,6 +43,10 @@ class Cube:
     def resolution(self) -> float:
         return self.grid.pixel_width
 
+    def has_resolution(self, metres: float) -> bool:
+        """Within 3%, which allows for the drift that reprojection causes."""
+        return bool(np.isclose(self.resolution, metres, rtol=0.03))
+
 
 def inspect(
     data: xr.Dataset | xr.DataArray, items: Any = None, offset: Any = None, level: str | None = None

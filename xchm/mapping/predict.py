@@ -128,9 +128,9 @@ def _find_model(model: Model | str | os.PathLike[str] | None) -> Model:
 
 
 def _check_device(device: str | None) -> None:
-    from xchm.networks.ensemble import choose_device, parse_device
-
     if device is not None:
+        from xchm.networks.ensemble import choose_device, parse_device
+
         # A cluster's workers may have GPUs that this process lacks.
         (parse_device if on_cluster() else choose_device)(device)
 
@@ -147,7 +147,7 @@ def _check_match(cube: Cube, spec: Spec) -> None:
             f"The model was trained on product level {spec.level}, and the cube is {cube.level}. "
             f"Load {spec.level} imagery, or fit a model on {cube.level}."
         )
-    if not np.isclose(cube.resolution, spec.resolution, rtol=0.03):
+    if not cube.has_resolution(spec.resolution):
         faults.append(
             f"The model's resolution is {spec.resolution:g} m, and the cube's "
             f"{cube.resolution:g} m. Load it with resolution={spec.resolution:g}."

@@ -49,8 +49,7 @@ def _storable(data: xr.Dataset) -> xr.Dataset:
         raise XchmError(f"The map {error}") from None
     if grid.crs is None:
         raise XchmError("The map has no CRS. Set it with .rio.write_crs('EPSG:...').")
-    if {"x", "y"} - set(data.dims):
-        data = turned.isel(flips)
+    data = turned.isel(flips)
     # Slicing leaves the transform stale and the chunks ragged, and parallel writes to ragged
     # chunks lose pixels.
     data = data.drop_encoding().assign_coords(grid.coords(flips)).transpose(..., "y", "x")

@@ -35,7 +35,7 @@ class Site:
 def check_alike(cubes: Sequence[Cube]) -> None:
     first = cubes[0]
     for i, cube in enumerate(cubes):
-        close = np.isclose(cube.resolution, first.resolution, rtol=0.03)
+        close = cube.has_resolution(first.resolution)
         if cube.bands != first.bands or cube.level != first.level or not close:
             raise CubeError(
                 f"Cube {i} is {_describe(cube)}, but cube 0 is {_describe(first)}. Give every "
