@@ -11,6 +11,7 @@ from distributed import Client, LocalCluster
 from hypothesis import settings
 
 import xchm
+import xchm.transfer
 from tests.catalogues import moved, write_season
 from tests.helpers import random_model
 from tests.servers import SECRET, serving

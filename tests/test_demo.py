@@ -1,6 +1,4 @@
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -67,10 +65,3 @@ def test_the_example_runs(tmp_path, monkeypatch):
     example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "first_map.py"))
     example["main"](size=24, members=1, max_steps=1)
     assert xchm.open_map("map.zarr").height.shape == (24, 24)
-
-
-def test_importing_xchm_leaves_the_heavy_libraries_for_later():
-    program = (
-        "import sys, xchm; print({'torch', 'numba', 'sklearn', 'rasterio'} & set(sys.modules))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"

@@ -3,6 +3,7 @@ import pytest
 import xarray as xr
 
 import xchm
+import xchm.grid
 from tests.helpers import QUICK
 from xchm import XchmError
 

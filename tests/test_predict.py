@@ -1,4 +1,3 @@
-import inspect
 from collections import Counter, OrderedDict, defaultdict
 
 import dask
@@ -11,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import xchm
+import xchm.mapping.tile
 from tests.helpers import assert_same_map, deviations, no_computing, paper_network, random_model
 from xchm import CubeError, Model, ModelError, XchmError
 from xchm.networks import architectures
@@ -236,8 +236,3 @@ def test_a_wrong_call_fails_at_the_call(cube, model, spoil, options, message):
     spoilt = spoil(cube)
     with pytest.raises(XchmError, match=message):
         spoilt.chm.predict(model, **options)
-
-
-def test_the_accessor_keeps_signatures_and_docstrings(cube):
-    assert list(inspect.signature(cube.chm.prepare).parameters) == ["items", "offset", "level"]
-    assert cube.B04.chm.predict.__doc__ == xchm.predict.__doc__

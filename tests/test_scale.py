@@ -15,6 +15,8 @@ import xarray as xr
 from distributed import Client
 
 import xchm
+import xchm.imagery.pixels
+import xchm.mapping.storage.layout
 from tests.catalogues import country_items
 from tests.helpers import assert_same_map, no_computing, random_model
 from tests.servers import wait_for

@@ -9,6 +9,7 @@ import xarray as xr
 from affine import Affine
 
 import xchm
+import xchm.assessment.cloudiness
 from tests.helpers import no_computing, random_model, raster, raw_cube
 from xchm import CubeError, XchmError
 from xchm.sample.landscape import make_landscape

@@ -1,0 +1,69 @@
+"""What is imported when, each in a new process. Start-up time follows from it."""
+
+import ast
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import xchm
+
+HEAVY = {"dask", "matplotlib", "numba", "pyproj", "rasterio", "scipy", "sklearn", "torch"}
+
+
+def imported_by(program):
+    program += "\nimport sys; print(*sys.modules)"
+    output = subprocess.check_output([sys.executable, "-c", program], text=True)
+    return set(output.splitlines()[-1].split())
+
+
+def test_help_imports_no_numerical_library():
+    modules = imported_by(
+        "import contextlib, xchm.cli\n"
+        "for command in '', 'demo', 'fit', 'calibrate', 'predict', 'report', 'info':\n"
+        "    with contextlib.suppress(SystemExit):\n"
+        "        xchm.cli.main([*command.split(), '--help'])"
+    )
+    assert not modules & {"numpy", "xarray", *HEAVY}
+
+
+@pytest.mark.parametrize("order", ["xarray, xchm", "xchm, xarray", "xchm.accessor, xarray"])
+def test_the_accessor_comes_in_any_order_and_brings_nothing_with_it(order):
+    modules = imported_by(f"import {order}; xarray.Dataset.chm, xarray.DataArray.chm")
+    assert {name for name in modules if name.startswith("xchm")} == {"xchm", "xchm.accessor"}
+    assert not modules & HEAVY
+
+
+def test_the_verbs_leave_the_heavy_libraries_for_their_call():
+    assert not imported_by("from xchm import *; predict.__doc__") & HEAVY
+
+
+def test_the_networks_need_only_pytorch():
+    folder = Path(xchm.__file__).parent / "networks"
+    names = {path.stem for path in folder.glob("*.py")} - {"__init__", "architectures"}
+    absent = HEAVY - {"torch"} | {"msgspec", "pandas", "wrapt", "xarray"}
+    modules = imported_by(
+        f"import sys; sys.modules.update(dict.fromkeys({absent}))\n"
+        + "\n".join(f"import xchm.networks.{name}" for name in names)
+    )
+    assert "xchm.networks.plain" in modules
+
+
+def test_type_checkers_and_completion_see_the_names_that_programs_get():
+    tree = ast.parse(Path(xchm.__file__).read_text())
+    block = next(node for node in tree.body if isinstance(node, ast.If))
+    typed = {alias.name: node.module for node in block.body for alias in node.names}
+    assert sorted(typed) == sorted(xchm.__all__) == [n for n in dir(xchm) if n[0] != "_"]
+    for name, module in typed.items():
+        assert getattr(xchm, name) is getattr(sys.modules[module], name)
+    assert not hasattr(xchm, "perdict")
+
+
+def test_a_verb_keeps_its_signature_and_docstring(cube):
+    for name in (name for name in dir(cube.chm) if name[0] != "_"):
+        method, function = getattr(cube.chm, name), getattr(xchm, name)
+        assert method.__doc__ == function.__doc__
+        expected = list(inspect.signature(function).parameters.values())[1:]
+        assert list(inspect.signature(method).parameters.values()) == expected
