@@ -104,14 +104,13 @@ class Packer:
         keys = product(self._recipe.bands, self._time_chunks(period, slot))
         by_chunk = dict(zip(keys, blocks, strict=True))
 
-        def decode(band: str, step: int) -> np.ndarray:
+        def read(band: str, step: int) -> np.ndarray:
             chunk = self._chunk_of[step]
-            values = by_chunk[band, chunk][step - self._times[chunk], *part]
-            return self._coding.decode(values, band, step)
+            return np.asarray(by_chunk[band, chunk][step - self._times[chunk], *part])
 
         if into is None:
             into = np.zeros((len(self._recipe.bands), *blocks[0].shape[1:]), np.int16)
-        return self._recipe.fill(period, slot, decode, into)
+        return self._recipe.fill(period, slot, read, self._coding, into)
 
     def _assemble(
         self,

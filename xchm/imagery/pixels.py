@@ -20,7 +20,7 @@ from xchm.grid import Window, shifted, tight_window, window_shape
 from xchm.imagery.coding import Coding
 from xchm.imagery.cube import Cube
 from xchm.imagery.slots import Ranking, Recipe
-from xchm.imagery.sources import is_lazy_file, layer_token, sliceable, stac_layer, stored_depth
+from xchm.imagery.sources import is_lazy_file, layer_tokens, sliceable, stac_layer, stored_depth
 
 if TYPE_CHECKING:
     from xchm.imagery.packing import Packer
@@ -50,7 +50,7 @@ class Windows:
         if self.archive:
             names, reader = self.archive.identity, _ArchiveReader(self.recipe, self.archive)
         else:
-            names = tokenize([layer_token(layer) for layer in layers.values()], cube.coding)
+            names = tokenize(layer_tokens(layers.values()), cube.coding)
             arrays = {band: sliceable(layer) for band, layer in layers.items()}
             if all(array is not None for array in arrays.values()):
                 depth = min(max(map(stored_depth, layers.values())), _MOST_STEPS_HELD)
@@ -117,7 +117,7 @@ class _ArchiveReader:
         decode = partial(self.archive.numbers, window=shifted(part, window))
 
         def fill(slot: int) -> None:
-            self.recipe.fill(period, slot, decode, pixels[slot, :, *part], inside[part])
+            self.recipe.fill(period, slot, decode, None, pixels[slot, :, *part], inside[part])
 
         connections = self.archive.connections
         each = map if connections == 1 else _downloaders(connections, getpid()).map
@@ -142,14 +142,14 @@ class _ArrayReader:
 
     def __call__(self, period: int, window: Window) -> np.ndarray:
         @lru_cache(len(self.arrays))
-        def read(band: str, first: int) -> np.ndarray:
+        def block(band: str, first: int) -> np.ndarray:
             return np.asarray(self.arrays[band][first : first + self.depth, *window])
 
-        def decode(band: str, step: int) -> np.ndarray:
+        def read(band: str, step: int) -> np.ndarray:
             place = step % self.depth
-            return self.coding.decode(read(band, step - place)[place], band, step)
+            return block(band, step - place)[place]
 
         pixels = self.recipe.allocate(period, window_shape(window))
         for slot in range(len(pixels)):
-            self.recipe.fill(period, slot, decode, pixels[slot])
+            self.recipe.fill(period, slot, read, self.coding, pixels[slot])
         return pixels

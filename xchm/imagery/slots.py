@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from xchm.errors import CubeError
-from xchm.imagery.coding import mosaic
+from xchm.imagery.coding import Coding
 from xchm.imagery.passes import Pass
 
 YEAR = 365
@@ -22,7 +22,6 @@ Ranking = list[list[tuple[int, ...]]]
 
 _REACH = 20  # Days that a slot may extend past its training passes.
 _LONGEST_SEASON = np.timedelta64(400, "D")
-_BRIGHTEST = np.iinfo(np.int16).max
 
 
 def days_of_year(passes: Sequence[Pass]) -> np.ndarray:
@@ -112,29 +111,12 @@ class Recipe:
         self,
         period: int,
         slot: int,
-        decode: Callable[[str, int], np.ndarray],
+        read: Callable[[str, int], np.ndarray],
+        coding: Coding | None,
         filled: np.ndarray,
         wanted: Any = True,
     ) -> np.ndarray:
-        """Write each wanted pixel's best observation into int16 zeros (band, y, x).
+        """See `fill_slot`."""
+        from xchm.imagery.filling import fill_slot
 
-        Values are reflectance × 10,000. Negative reflectance is raised to one digital number, as
-        some providers have already done. Nothing is read that can fill no hole.
-        """
-        holes = np.full(filled.shape[1:], wanted)
-        seen = np.empty_like(filled)
-        for steps in self.rankings[period][slot]:
-            valid, lit = holes.copy(), np.zeros_like(holes)
-            for i, band in enumerate(self.bands):
-                if not valid.any():
-                    break
-                numbers = mosaic(decode(band, step) for step in steps)
-                valid &= np.isfinite(numbers)
-                lit |= numbers != 0
-                np.fmax(numbers, 1, out=numbers)  # Unlike clip, it replaces NaN.
-                seen[i] = np.rint(np.minimum(numbers, _BRIGHTEST, out=numbers), out=numbers)
-            else:
-                valid &= lit
-                np.copyto(filled, seen, where=True if valid.all() else valid)
-                holes &= ~valid
-        return filled
+        return fill_slot(filled, self.bands, self.rankings[period][slot], read, coding, wanted)

@@ -5,6 +5,8 @@ A Dask array's name changes with any operation on it, so a name proves that noth
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -33,7 +35,9 @@ def stac_layer(layer: xr.Variable) -> Layer | None:
 
 def sliceable(layer: xr.Variable) -> Any:
     """An array that reads only the window asked for, or None if Dask must compute it."""
-    return layer if layer.chunks is None else _original(layer, _FILE_PREFIX)
+    if layer.chunks is not None:
+        return _original(layer, _FILE_PREFIX)
+    return layer if is_lazy_file(layer) else layer.values
 
 
 def is_lazy_file(layer: xr.Variable) -> bool:
@@ -47,14 +51,24 @@ def stored_depth(layer: xr.Variable) -> int:
     return int(np.max(depth)) if not layer._in_memory else 1
 
 
-def layer_token(layer: xr.Variable) -> str:
+def layer_tokens(layers: Iterable[xr.Variable]) -> list[str]:
     """The same in any process while the values are. Only values in memory are hashed."""
+    from dask.system import CPU_COUNT
+
+    with ThreadPoolExecutor(CPU_COUNT) as pool:
+        return list(pool.map(_layer_token, layers))
+
+
+def _layer_token(layer: xr.Variable) -> str:
     from dask.base import tokenize
+    from dask.hashing import hash_buffer
 
     if layer.chunks:
         return layer.data.name
     if not is_lazy_file(layer):
-        return tokenize([tokenize(np.ascontiguousarray(step)) for step in layer.values])
+        # Not through tokenize, which admits one thread at a time.
+        hashes = [hash_buffer(np.ascontiguousarray(step).view(np.uint8)) for step in layer.values]
+        return tokenize(b"".join(hashes), layer.dtype.str, layer.shape)
     source = Path(layer.encoding.get("source", ""))
     if source.is_file():
         return tokenize(str(source.resolve()), source.stat().st_mtime_ns, layer.shape)

@@ -13,7 +13,7 @@ from itertools import pairwise
 import msgspec
 import numpy as np
 
-CELL = 4
+CELL = 4  # `cells.average` is written for this size.
 _REACH = 5  # In cells.
 HALO = (_REACH + 1) * CELL - 1
 _RARE_AROUND = 90  # The neighbourhood's mean percentile of rarity.
@@ -44,27 +44,29 @@ class Familiarity(msgspec.Struct, frozen=True):
 
     def rarity(self, spectra: np.ndarray) -> np.ndarray:
         """Of (band, ...)."""
-        flat, total = spectra.reshape(len(spectra), -1), -np.inf
-        for peak, centre, matrix in zip(self.peaks, self.centres, self.whitening, strict=True):
-            # Not BLAS, which would start threads within a worker's.
-            square = np.reshape(matrix, (len(flat), -1))
-            white = np.einsum("bc,bn->cn", square, flat - np.array(centre)[:, None])
-            total = np.logaddexp(total, peak - 0.5 * np.einsum("cn,cn->n", white, white))
-        return -np.reshape(total, spectra.shape[1:])
+        from xchm.uncertainty.cells import log_densities
+
+        flat = np.ascontiguousarray(spectra.reshape(len(spectra), -1), np.float64)
+        matrices = np.reshape(self.whitening, (len(self.peaks), len(flat), -1))
+        parts = log_densities(flat, np.array(self.peaks), np.array(self.centres), matrices)
+        top = parts.max(0)
+        return -np.reshape(top + np.log(np.exp(parts - top).sum(0)), spectra.shape[1:])
 
     def flags(self, pixels: np.ndarray, corner: tuple[int, int]) -> np.ndarray:
         """For int16 (date, band, y, x), whose first pixel has this row and column in its CRS."""
-        from scipy.ndimage import correlate1d
-
         spectra, seen = describe(cell_means(pixels, corner))
         rarity = self.rarity(spectra)
-        sums = np.stack([np.searchsorted(self.rarities, rarity) * seen, seen])
-        for axis in 1, 2:
-            sums = correlate1d(sums, np.ones(2 * _REACH + 1), axis, mode="constant")
+        percentiles = np.searchsorted(self.rarities, rarity) * seen
+        rare_around = _sums_around(percentiles - _RARE_AROUND * seen) > 0
         far = rarity > self.rarities[-1] + _FAR * len(spectra)
-        return (far | (sums[0] > _RARE_AROUND * sums[1]))[
-            np.ix_(*cells_of(pixels.shape[2:], corner))
-        ]
+        rows, columns = cells_of(pixels.shape[2:], corner)
+        return (far | rare_around).take(columns, 1).take(rows, 0)
+
+
+def _sums_around(values: np.ndarray) -> np.ndarray:
+    table, side = np.pad(values, (_REACH + 1, _REACH)).cumsum(0).cumsum(1), 2 * _REACH + 1
+    strips = table[side:] - table[:-side]
+    return strips[:, side:] - strips[:, :-side]
 
 
 def cells_of(shape: tuple[int, ...], corner: tuple[int, int]) -> list[np.ndarray]:
@@ -76,23 +78,25 @@ def cells_of(shape: tuple[int, ...], corner: tuple[int, int]) -> list[np.ndarray
 
 def cell_means(pixels: np.ndarray, corner: tuple[int, int]) -> np.ndarray:
     """Infinite where a cell was not seen, so that it sorts last."""
+    from xchm.uncertainty.cells import average
+
     (top, left), (height, width) = np.remainder(corner, CELL), pixels.shape[2:]
     rows, columns = -(-(top + height) // CELL), -(-(left + width) // CELL)
-    padded = np.zeros((pixels.shape[1] + 1, rows * CELL, columns * CELL), np.int16)
-    inner = padded[:, top : top + height, left : left + width]
-    means = np.full((*pixels.shape[:2], rows, columns), np.inf, np.float32)
-    for date, mean in zip(pixels, means, strict=True):
-        inner[1:], inner[0] = date, date[0] > 0
-        strips = padded.reshape(len(padded), rows, CELL, -1).sum(2, np.int32)
-        sums = sum(strips[..., i::CELL] for i in range(1, CELL)) + strips[..., ::CELL]
-        np.divide(sums[1:], sums[0], out=mean, where=sums[0] > 0)
+    means = np.empty((*pixels.shape[:2], rows, columns), np.float32)
+    average(np.require(pixels, np.int16, "CW"), top, left, means)
     return means
 
 
 def describe(means: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The cells' (band, ...) and whether they were seen, from their means (date, band, ...)."""
+    from xchm.uncertainty.cells import keep_lowest
+
     dates = np.isfinite(means[:, 0]).sum(0)
-    ranked, rank = np.sort(means, 0), (dates - 1).clip(min=0) / 4
+    rank = (dates - 1).clip(min=0) / 4
+    ranked = np.full((len(means) // 4 + 2, *means.shape[1:]), np.inf, np.float32)
+    # Floats that are not negative rank as their bits do, and integers compare faster.
+    flat = (np.ascontiguousarray(a, np.float32).reshape(len(a), -1) for a in (means, ranked))
+    keep_lowest(*(array.view(np.int32) for array in flat))
     low, high = (
         np.where(dates > 0, np.take_along_axis(ranked, f(rank).astype(int)[None, None], 0)[0], 0)
         for f in (np.floor, np.ceil)
