@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import rioxarray  # noqa: F401
 import s3fs
+import torch
 from distributed import Client, LocalCluster
 from hypothesis import settings
 
@@ -26,6 +27,7 @@ for name in [
     del os.environ[name]
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.pop("XCHM_MODEL", None)
+os.environ.setdefault("TRITON_INTERPRET", str(int(not torch.cuda.is_available())))
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 xchm.set_options(progress=False)

@@ -6,18 +6,17 @@ import dask
 import numpy as np
 import pandas as pd
 import rasterio
-import torch
 import xarray as xr
 from affine import Affine
 from scipy.signal import correlate
 from scipy.special import expit
 
+from benchmarks.networks import lively_network
 from xchm.imagery.cube import inspect
 from xchm.imagery.slots import make_slots
 from xchm.mapping.record import ErrorRecord
 from xchm.model import Model, Spec, Target
 from xchm.model.footprint import Footprint
-from xchm.networks.architectures import NETWORKS
 from xchm.uncertainty.calibration import Calibration
 from xchm.uncertainty.correlation import EVERYWHERE, Correlation
 from xchm.uncertainty.familiarity import Familiarity
@@ -29,19 +28,6 @@ RESIDUALS = Residuals((10.0, 20.0), ((-2.0, 0.0, 3.0), (-4.0, 0.0, 2.0)))
 CALIBRATION = Calibration((1.0, 100.0), (2.0, 200.0), RESIDUALS)
 CORRELATION = Correlation((0.0, 30.0, 200.0, EVERYWHERE), (0.3, 0.4, 0.25, 0.05), 30.0)
 QUICK = {"architecture": "attention", "members": 1, "max_steps": 2}
-
-
-def lively_network(bands, seed, architecture="convlstm"):
-    """Large weights and biases, so that every term, far neighbours too, shows in the output."""
-    network = NETWORKS[architecture].from_seed(bands, seed)
-    generator = torch.Generator().manual_seed(seed)
-    with torch.no_grad():
-        list(network.children())[1 + (architecture == "attention")].weight *= 3
-        network.output.weight *= 10
-        for layer in network.children():
-            if layer.bias is not None:
-                layer.bias += 0.3 * torch.randn(layer.bias.shape, generator=generator)
-    return network
 
 
 def random_model(data, members=2, architecture="convlstm", **changes):

@@ -1,9 +1,7 @@
-import copy
 import os
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,13 +10,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.helpers import lively_network, paper_network
+from benchmarks.networks import lively_network, numbers
+from tests.helpers import paper_network
 from xchm.networks.architectures import build_ensemble, trainable
 from xchm.networks.convlstm import ConvLSTM
 from xchm.networks.cpu import engines
 from xchm.networks.cpu.engines import BFloat16Engine, WinogradEngine
 from xchm.networks.dimensions import ARCHITECTURES, receptive_radius
-from xchm.networks.plain import PlainEnsemble, exclusive
 from xchm.networks.scaling import standardise
 from xchm.networks.threads import one_thread
 
@@ -30,14 +28,6 @@ def series(seed, dates, bands, height, width, missing=0.0):
     generator = torch.Generator().manual_seed(seed)
     valid = torch.rand(dates, height, width, generator=generator) >= missing
     return torch.randn(dates, bands, height, width, generator=generator) * valid[:, None], valid
-
-
-def numbers(dates, bands, height, width):
-    """Pixels with holes, their days and a scaling."""
-    generator = np.random.default_rng(0)
-    pixels = generator.integers(1, 4000, (dates, bands, height, width), dtype=np.int16)
-    pixels *= generator.random((dates, 1, height, width)) > 0.3
-    return pixels, np.linspace(20, 340, dates), ((7.0,) * bands, (1.2,) * bands)
 
 
 def any_window(data, *shape):
@@ -177,35 +167,6 @@ def test_the_receptive_radius_is_exact(architecture):
     images = images.double().requires_grad_()
     network(images[None])[0, 0, 0, 0].backward()
     assert images.grad.abs().sum((0, 1, 2)).nonzero().max() == receptive_radius(architecture, 3)
-
-
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-@pytest.mark.parametrize(("half", "tolerance"), [(False, 1e-4), (True, 5e-3)])
-def test_the_engine_for_gpus_matches_the_processors(architecture, device, half, tolerance):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("no GPU")
-    (pixels, days, scaling), keep = numbers(3, 4, 6, 7), (slice(1, 6), slice(0, 5))
-    networks = [lively_network(4, seed, architecture) for seed in (0, 1)]
-    expected = build_ensemble(copy.deepcopy(networks), scaling, CPU, False)(pixels, days, keep)
-    result = PlainEnsemble(networks, scaling, torch.device(device), half)(pixels, days, keep)
-    np.testing.assert_allclose(result, expected, atol=tolerance)
-    assert (np.abs(result - expected).max() > 2e-5) == half
-
-
-def test_one_forward_pass_at_a_time_on_a_gpu():
-    inside, crowds = [], []
-
-    def slow_run(_):
-        with exclusive(torch.device("cuda:0")):
-            inside.append(None)
-            time.sleep(0.01)
-            crowds.append(len(inside))
-            inside.pop()
-
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(slow_run, range(4)))
-    assert crowds == [1] * 4
 
 
 def test_overlapping_tasks_take_one_thread_and_restore_the_users_setting():

@@ -69,7 +69,7 @@ def test_the_default_path_is_within_its_budget(trained, monkeypatch, rounding):
     model, cube, truth = trained
     assert model.spec.tolerates_half
     if rounding:
-        monkeypatch.setattr(architectures, "fastest_engine", lambda _: BFloat16Engine)
+        monkeypatch.setattr(engines, "fastest_engine", lambda _: BFloat16Engine)
         monkeypatch.setattr(xchm.mapping.tile, "_loaded", defaultdict(OrderedDict))
     result, reference = cube.chm.predict(model, chunks=24).compute(), exact(cube, model)
     errors = deviations(result, reference)

@@ -2,7 +2,7 @@
 
 from xchm.grid.frames import Bounds, Frame, Grid, stretch, transformer
 from xchm.grid.reading import located, north_up
-from xchm.grid.windows import (
+from xchm.windows import (
     STRIP,
     TILE,
     Window,

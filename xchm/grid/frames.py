@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from xchm.grid.windows import Window, window_shape
+from xchm.windows import Window, window_shape
 
 if TYPE_CHECKING:
     from affine import Affine

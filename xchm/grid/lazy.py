@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from xchm.grid.windows import TILE, Window
+from xchm.windows import TILE, Window
 
 _MOST_AT_ONCE = 4096**2
 

@@ -37,6 +37,11 @@ class Attention(Network):
         angles = days[:, None] * (2 * math.pi / 365) * torch.arange(1, HARMONICS + 1).to(days)
         return self.season(torch.cat([angles.sin(), angles.cos()], 1)[..., None, None])
 
+    def day_biases(self, days: Tensor) -> Tensor:
+        """The code with the features' own bias, (day, feature)."""
+        assert self.features.bias is not None
+        return self.day_code(days)[..., 0, 0] + self.features.bias
+
     def read_out(self, summary: Tensor) -> Tensor:
         total, first, second = summary.chunk(3, 1)
         mean = first / (total + LEAST_WEIGHT)

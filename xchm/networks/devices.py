@@ -1,10 +1,18 @@
-"""Which device a name means."""
+"""Which device a name means, and how threads share one."""
 
 from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 
 from xchm.errors import XchmError
+
+_locks: dict[torch.device, threading.Lock] = {}
+_counting, _users, _settings = threading.Lock(), 0, ExitStack()
 
 
 def parse_device(device: str) -> torch.device:
@@ -28,3 +36,41 @@ def choose_device(device: str | None) -> torch.device:
             "Pass device='cpu', or install a CUDA build of PyTorch."
         )
     return torch.device("cuda", chosen.index or 0)
+
+
+def free_bytes(device: torch.device) -> int:
+    """What a GPU can give this process, counting what PyTorch has taken for it already."""
+    if device.type == "cpu":
+        return sys.maxsize
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+
+
+@contextmanager
+def exclusive(device: torch.device) -> Iterator[None]:
+    """Dask drops resource annotations when it optimises, so a GPU is locked here."""
+    if device.type == "cpu":
+        yield
+        return
+    with _locks.setdefault(device, threading.Lock()), torch.cuda.device(device), _strict_cudnn():
+        yield
+
+
+@contextmanager
+def _strict_cudnn() -> Iterator[None]:
+    """By default cuDNN rounds float32 operands to ten bits, and sums gradients in any order.
+
+    The setting is the whole process's, so it lasts until no GPU is in use.
+    """
+    global _users
+    with _counting:
+        if not _users:
+            flags = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
+            _settings.enter_context(flags)
+        _users += 1
+    try:
+        yield
+    finally:
+        with _counting:
+            _users -= 1
+            if not _users:
+                _settings.close()

@@ -17,12 +17,12 @@ def log_pixels(pixels: Tensor) -> Tensor:
     return pixels.to(torch.float32, copy=True).add_(DARK_LEVEL).log_()
 
 
-def standardise(pixels: Tensor, scaling: Scaling) -> tuple[Tensor, Tensor]:
+def standardise(pixels: Tensor, scaling: Scaling | Tensor) -> tuple[Tensor, Tensor]:
     """Standardised log reflectance, and where it is valid.
 
     ``pixels`` is (..., band, y, x): reflectance times 10,000, and 0 in every band of a
     missing observation, which its neighbours then see as the training mean.
     """
     valid = pixels[..., 0, :, :] > 0
-    centre, spread = torch.tensor(scaling, device=pixels.device)[..., None, None]
+    centre, spread = torch.as_tensor(scaling, device=pixels.device)[..., None, None]
     return log_pixels(pixels).sub_(centre).div_(spread).mul_(valid.unsqueeze(-3)), valid

@@ -12,18 +12,17 @@ import torch
 
 from xchm.mapping.devices import borrowed
 from xchm.model import Target
-from xchm.networks.architectures import NETWORKS, build_ensemble, trainable
+from xchm.networks.architectures import NETWORKS, build_ensemble
 from xchm.networks.devices import choose_device
-from xchm.networks.plain import exclusive
-from xchm.networks.scaling import Scaling, standardise
+from xchm.networks.scaling import Scaling
 from xchm.networks.threads import one_thread
 from xchm.training.batches import Batches
 from xchm.training.blocks import Block
 from xchm.training.cache import Cache
 from xchm.training.holdout import Predictor
-from xchm.training.losses import loss, tall_weights
-from xchm.training.optimisers import Optimisers
+from xchm.training.losses import tall_weights
 from xchm.training.progress import Arrays, Progress
+from xchm.training.step import Stepper
 
 LEG_SECONDS = 2.0
 _STOPPING_HALO = 4
@@ -58,7 +57,7 @@ def run_leg(job: Job, cache: Cache, progress: Progress) -> Progress:
 def _run(job: Job, cache: Cache, progress: Progress, device: torch.device) -> Progress:
     recipe, schedule, kept = job.batches.recipe, copy.copy(progress.schedule), progress.kept
     network = NETWORKS[job.architecture].from_weights(progress.weights).to(device)
-    forward, optimisers = trainable(network), Optimisers(network, recipe, progress.optimisers)
+    step = Stepper(network, recipe, job.scaling, progress.optimisers)
 
     def check() -> Arrays:
         weights = network.weights()
@@ -74,19 +73,15 @@ def _run(job: Job, cache: Cache, progress: Progress, device: torch.device) -> Pr
     deadline = time.perf_counter() + LEG_SECONDS
     while True:
         batch = job.batches.draw(cache, np.random.default_rng([progress.seed, schedule.step]))
-        emphasis = tall_weights(batch.labels, job.percentiles, recipe.balance).to(device)
-        with exclusive(device):
-            pixels, days, labels = (torch.from_numpy(part).to(device) for part in batch)
-            output = forward(*standardise(pixels, job.scaling), days)
-            loss(
-                recipe.loss, output, (labels - job.target.mean) / job.target.std, emphasis
-            ).backward()
-            optimisers.step(schedule.rate if recipe.decay else 1.0)
+        labels = (batch.labels - job.target.mean) / job.target.std
+        emphasis = tall_weights(batch.labels, job.percentiles, recipe.balance)
+        step(schedule.rate if recipe.decay else 1.0, batch.pixels, batch.days, labels, emphasis)
         schedule.step += 1
         if schedule.is_due:
             kept = check()
         if schedule.is_over or time.perf_counter() > deadline:
-            return Progress(progress.seed, schedule, network.weights(), kept, optimisers.state())
+            state = step.optimisers.state()
+            return Progress(progress.seed, schedule, network.weights(), kept, state)
 
 
 def _errors(job: Job, cache: Cache, weights: Arrays, device: torch.device) -> np.ndarray:

@@ -44,7 +44,7 @@ class AttentionEnsemble:
         when = torch.tensor(days, dtype=torch.float32)
         result = np.empty((len(self.networks), 2, *(s.stop - s.start for s in keep)), np.float32)
         with one_thread():
-            biases = [n.day_code(when)[..., 0, 0] + n.features.bias for n in self.networks]
+            biases = [n.day_biases(when) for n in self.networks]
             terms = (torch.stack(biases).numpy(), *self.weights)
             memory = torch.empty(len(biases) * int(np.prod(np.add(_BLOCK, 2))) * 2 * FEATURES)
             for rows, columns in product(*map(_blocks, keep, _BLOCK, pixels.shape[2:])):

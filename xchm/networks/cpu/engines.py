@@ -24,11 +24,11 @@ from xchm.networks.cpu.gates import Array, update_rows
 from xchm.networks.cpu.matmul import matmul, pack
 from xchm.networks.cpu.winograd import PATCH, STRIP
 from xchm.networks.dimensions import GATES
-from xchm.networks.folding import Folded
+from xchm.networks.folding import Folded, borders
 from xchm.networks.scaling import Scaling, standardise
 from xchm.networks.threads import one_thread
+from xchm.windows import Window
 
-Window = tuple[slice, slice]
 Read = Callable[[int], tuple[Tensor, Tensor]]
 _STRIP_PIXELS = 2048
 _HEAD_ROWS = 32
@@ -103,7 +103,11 @@ class WinogradEngine(Engine):
         _sweep(
             winograd.pad_images(image).numpy(),
             winograd.patches_in(1, rows, columns),
-            (self.weights, self.folded.bias.numpy(), self.folded.edges(image).numpy()),
+            (
+                self.weights,
+                self.folded.bias.numpy(),
+                self.folded.ring.edges(*borders(image)).numpy(),
+            ),
             valid,
             ((hidden, cell), (spare, cell)),
             # PyTorch, unlike NumPy, aligns its memory to cache lines.
@@ -154,7 +158,7 @@ class BFloat16Engine(Engine):
         hidden, spare, cell = state
         width = image.shape[3]
         padded = F.pad(image.bfloat16().permute(0, 2, 3, 1), (0, 0, 2, 2, 2, 2)).contiguous()
-        bias, edges = self.folded.bias.numpy(), self.folded.edges(image).numpy()
+        bias, edges = self.folded.bias.numpy(), self.folded.ring.edges(*borders(image)).numpy()
         before, after = (_bits(hidden), cell.numpy()), (_bits(spare), cell.numpy())
         step = max(_STRIP_PIXELS // width, 1)
         for top in range(needed[0].start, needed[0].stop, step):

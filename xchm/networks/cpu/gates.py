@@ -35,7 +35,7 @@ def sigmoid(x: Any) -> Any:
 
 @inlined
 def edge_index(side: int, y: int, x: int, height: int, width: int) -> int:
-    """The pixel's place in `Folded.edges` for one of the four sides, or -1."""
+    """The pixel's place in `Ring.edges` for one of the four sides, or -1."""
     if side < 2:
         return side * width + x if y == side * (height - 1) else -1
     return 2 * width + (side - 2) * height + y if x == (side - 2) * (width - 1) else -1

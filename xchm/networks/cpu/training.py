@@ -13,7 +13,7 @@ from xchm.networks.cpu import winograd
 from xchm.networks.cpu.matmul import matmul, pack
 from xchm.networks.cpu.winograd import PATCH, STRIP
 from xchm.networks.dimensions import GATES, HIDDEN
-from xchm.networks.folding import Folded
+from xchm.networks.folding import Folded, borders
 
 
 class Trainer:
@@ -29,7 +29,7 @@ class Trainer:
     def __call__(self, images: Tensor, valid: Tensor, days: Tensor | None = None) -> Tensor:
         folded = Folded(self.network)
         images, valid = images.transpose(0, 1), valid.transpose(0, 1).contiguous()
-        edges = folded.edges(images.flatten(0, 1)).unflatten(0, images.shape[:2])
+        edges = folded.ring.edges(*borders(images.flatten(0, 1))).unflatten(0, images.shape[:2])
         weights = winograd.weight_spectra(folded)
         cell = _Recurrence.apply(weights, folded.bias, edges, images, valid.numpy(), self)
         return self.network.read_out(cell)

@@ -1,0 +1,186 @@
+"""Check and time every CUDA engine and training step. It needs only PyTorch, Triton and NumPy.
+
+    python -m benchmarks.cuda [check] [train] [predict] [compile]
+
+The imagery is simulated, and the members are trained on it here. A failed check ends the run.
+"""
+
+import copy
+import os
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import numpy as np
+import torch
+
+from benchmarks.networks import (
+    BANDS,
+    DATES,
+    FLOP,
+    MEMBERS,
+    SCALING,
+    check_engine,
+    check_gradients,
+    deviations,
+    reference,
+    scene,
+    seconds,
+    trained,
+    training_steps,
+)
+from xchm.networks.architectures import NETWORKS, build_ensemble, fused_engine, trainable
+from xchm.networks.feeding import Feeder
+from xchm.networks.plain import Plain
+from xchm.networks.scaling import standardise
+
+GPU = torch.device("cuda", 0)
+TILE, HALO = 512, 8
+KEEP = (slice(HALO, HALO + TILE),) * 2
+SHAPES = [(5, 13, 70, 131), (3, 12, 33, 16), (4, 4, 9, 14), (6, 10, 1, 1), (2, 1, 1, 40)]
+
+
+@cache
+def members(architecture):
+    return [trained(architecture, seed, 150, GPU) for seed in range(MEMBERS)]
+
+
+def ensemble(architecture, half):
+    return build_ensemble(copy.deepcopy(members(architecture)), SCALING, GPU, half)
+
+
+def check():
+    def fused(networks, scaling):
+        return Feeder(fused_engine(networks, scaling, GPU), GPU)
+
+    for name in NETWORKS:
+        engines = {
+            "exact": (lambda *model: build_ensemble(*model, GPU, False), 1e-4),
+            "plain half": (lambda *model: Feeder(Plain(*model, GPU, True), GPU), 0.01),
+            **({} if name == "mean" else {"fused": (fused, 0.002)}),
+        }
+        for label, (build, limit) in engines.items():
+            worst = max(check_engine(build, name, shape, limit) for shape in SHAPES)
+            print(f"{name}, {label}: largest error {worst:.1e}")
+        limit = 0.03 if name == "convlstm" else 1e-3
+        worst = max(check_gradients(trainable, name, shape, GPU, limit) for shape in SHAPES)
+        print(f"{name}, training: largest error of a gradient {worst:.1e}")
+
+    pixels, days, height = scene(DATES, 256, 256, seed=100)
+    whole = (slice(0, 256),) * 2
+    for name in "convlstm", "attention":
+        expected = reference(members(name), pixels, days, SCALING, GPU)
+        error = np.abs(expected[:, 0].mean(0) - height).mean() / np.abs(height).mean()
+        assert error < 0.5, f"{name} has not learnt: {error:.2f} of the mean's error"
+        exact, auto = (
+            deviations(ensemble(name, half)(pixels, days, whole), expected)
+            for half in (False, True)
+        )
+        tail = np.quantile(auto, 0.999)
+        print(
+            f"{name}, trained to {error:.2f} of the mean's error: |Δ|/σ exact at most "
+            f"{exact.max():.1e}; auto mean {auto.mean():.1e}, 99.9th percentile {tail:.1e}"
+        )
+        assert exact.max() <= 0.001
+        assert auto.mean() <= 0.02
+        assert tail <= 0.15
+    check_recovery()
+    again = trained("convlstm", 0, 150, GPU).gates.weight
+    assert torch.equal(again, members("convlstm")[0].gates.weight), "training is not repeatable"
+
+
+def check_recovery():
+    """PyTorch's cap on this process stands in for another program that has taken the memory."""
+    run, (pixels, days, _) = ensemble("convlstm", True), scene(DATES, *(TILE + 2 * HALO,) * 2, 1)
+    torch.cuda.reset_peak_memory_stats()
+    expected = run(pixels, days, KEEP)
+    peak, foreseen = torch.cuda.max_memory_allocated(), run.engine.bytes_needed(DATES, 528, 528)
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_stats()["num_ooms"]
+    torch.cuda.set_per_process_memory_fraction(1e9 / torch.cuda.mem_get_info()[1])
+    difference = deviations(run(pixels, days, KEEP), expected).max()
+    torch.cuda.set_per_process_memory_fraction(1.0)
+    failures = torch.cuda.memory_stats()["num_ooms"] - before
+    print(
+        f"A tile takes {peak / 1e9:.1f} GB ({(foreseen + pixels.nbytes) / 1e9:.1f} foreseen). In "
+        f"1 GB it recovers from {failures} failures, and differs by {difference:.1e} σ"
+    )
+    assert failures > 0
+    assert difference < 0.001
+
+
+def train():
+    for name in NETWORKS:
+        for preset in "default", "paper":
+            print(training_steps(name, preset, GPU, 5))
+
+
+@cache
+def our_speed(name, half):
+    """From pageable host memory and back, halo included, on four threads as under Dask."""
+    run = ensemble(name, half)
+    tiles = [scene(DATES, *(TILE + 2 * HALO,) * 2, seed)[:2] for seed in (1, 2)]
+    tiles *= 16 if half and name != "mean" else 2
+    with ThreadPoolExecutor(4) as pool:
+        taken = seconds(lambda: list(pool.map(lambda tile: run(*tile, KEEP), tiles)), GPU)
+    return len(tiles) * TILE**2 / 1e4 / taken
+
+
+def predict():
+    matrix = torch.randn(8192, 8192, device=GPU, dtype=torch.float16)
+    ceiling = 200 * 8192**3 / seconds(lambda: [matrix @ matrix for _ in range(100)], GPU)
+    print(f"float16 ceiling: {ceiling / 1e12:.0f} TFLOP/s, or {ceiling / FLOP / 1e4:.0f} km²/s")
+    for name in NETWORKS:
+        auto, exact = our_speed(name, True), our_speed(name, False)
+        print(f"{name}: auto {auto:.0f} km²/s, exact {exact:.1f} km²/s")
+
+
+def compile_():
+    """The peers get standardised input that is already on the GPU, no mask and no halo."""
+
+    def step(network, image, hidden, cell):
+        return network.step(image, None, (hidden, cell))
+
+    def speed(step, dtype, side):
+        layout = {"dtype": dtype, "memory_format": torch.channels_last}
+        networks = [n.to(**layout) for n in copy.deepcopy(members("convlstm"))]
+        pixels = torch.from_numpy(scene(DATES, 256, 256, 1)[0]).to(GPU)
+        images = standardise(pixels, SCALING)[0].repeat(1, 1, side // 256, side // 256)
+        # cuDNN's fastest kernels want a multiple of eight channels.
+        images = torch.nn.functional.pad(images, (0, 0, 0, 0, 0, -BANDS % 8)).to(**layout)
+        for network in networks:
+            padded = torch.nn.functional.pad(network.features.weight, (0, 0, 0, 0, 0, -BANDS % 8))
+            network.features.weight.data = padded.to(**layout)
+
+        @torch.no_grad()
+        def run():
+            for network in networks:
+                state = [torch.zeros(1, 64, side, side, device=GPU).to(**layout) for _ in "hc"]
+                for image in images.split(1):
+                    state = step(network, image, *state)
+                network.read_out(state[1])
+
+        return side**2 / 1e4 / seconds(run, GPU)
+
+    torch.backends.cudnn.benchmark = True
+    peers = {"eager float32": (step, torch.float32), "eager float16": (step, torch.float16)}
+    for mode in "default", "max-autotune-no-cudagraphs":
+        peers[f"torch.compile float16, {mode}"] = (
+            torch.compile(step, mode=mode, dynamic=False),
+            torch.float16,
+        )
+    ours = our_speed("convlstm", True)
+    for name, peer in peers.items():
+        best, side = max((speed(*peer, side), side) for side in (256, 512, 1024))
+        print(f"{name}: {best:.0f} km²/s at {side} px; ours, {ours:.0f}, is {ours / best:.2f}×")
+
+
+if __name__ == "__main__":
+    parts = {"check": check, "train": train, "predict": predict, "compile": compile_}
+    os.environ["XCHM_TRITON"] = "1"
+    print(torch.cuda.get_device_name(), "with PyTorch", torch.__version__)
+    for part in sys.argv[1:] or parts:
+        start = time.perf_counter()
+        parts[part]()
+        print(f"({part} took {time.perf_counter() - start:.0f} s)")

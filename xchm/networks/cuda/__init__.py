@@ -1,0 +1,1 @@
+"""Engines for NVIDIA GPUs. They need only PyTorch, Triton and NumPy."""
