@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import tracemalloc
 from collections import namedtuple
@@ -15,6 +16,7 @@ import dask.array as da
 import numpy as np
 import pytest
 from distributed import Client
+from msgspec.structs import asdict
 
 import xchm
 from tests.helpers import QUICK, raster, raw_cube
@@ -68,9 +70,26 @@ def test_an_interrupted_fit_resumes_to_the_same_model(scene, undisturbed, monkey
             xchm.fit(*other, **SMALL)
         assert len(steps) == 90
     with counting_steps(monkeypatch) as steps:
-        assert cube.chm.fit(height, **SMALL).identity == undisturbed.identity
-    assert 10 <= len(steps) <= 13
+        resumed = cube.chm.fit(height, **SMALL)
+    assert len(steps) == 10
+    np.testing.assert_equal(resumed.weights, undisturbed.weights)
+    assert asdict(resumed.spec) == asdict(undisturbed.spec)
     assert not leftovers(temporary)
+
+
+def test_legs_that_end_beside_a_failing_one_are_saved(scene, monkeypatch, temporary):
+    together, run_leg = threading.Barrier(3, timeout=60), crews.run_leg
+
+    def leg(*arguments):
+        if not together.wait():
+            raise MemoryError
+        time.sleep(0.1)
+        return run_leg(*arguments)
+
+    monkeypatch.setattr(crews, "run_leg", leg)
+    with dask.config.set(num_workers=3), pytest.raises(MemoryError):
+        scene[0].chm.fit(scene[1], **QUICK | {"members": 3, "device": "cpu"})
+    assert len(leftovers(temporary)) == 2
 
 
 def test_a_killed_process_resumes_even_with_a_torn_checkpoint(scene, undisturbed, tmp_path):

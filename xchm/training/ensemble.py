@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from concurrent.futures import FIRST_COMPLETED, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 from tqdm.auto import tqdm
 
@@ -32,19 +32,31 @@ def train(
         smoothing=0.05,
         disable=not OPTIONS["progress"],
     )
-    with bar, crew(job, cache, len(members)) as submit:
-        running = {submit(m): i for i, m in enumerate(members) if not m.schedule.is_over}
-        while running:
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
-                index = running.pop(future)
-                member = members[index] = future.result()
-                if not member.schedule.is_over:
-                    running[submit(member)] = index
-                with cache.writing(names[index]) as path:
-                    member.save(path)
-                if (best := member.schedule.best) is not None:
-                    bar.set_postfix_str(f"validation MAE {best:.3g}", refresh=False)
-                bar.update(steps_done() - bar.n)
+
+    def save(index: int) -> None:
+        with cache.writing(names[index]) as path:
+            members[index].save(path)
+
+    running: dict[Future[Progress], int] = {}
+    try:
+        with bar, crew(job, cache, len(members)) as submit:
+            running |= {submit(m): i for i, m in enumerate(members) if not m.schedule.is_over}
+            while running:
+                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                    index = running.pop(future)
+                    member = members[index] = future.result()
+                    if not member.schedule.is_over:
+                        running[submit(member)] = index
+                    save(index)
+                    if (best := member.schedule.best) is not None:
+                        bar.set_postfix_str(f"validation MAE {best:.3g}", refresh=False)
+                    bar.update(steps_done() - bar.n)
+    finally:
+        # After a failure or Ctrl-C, the crew has let the other legs end. They count too.
+        for future, index in running.items():
+            if future.done() and not future.cancelled() and not future.exception():
+                members[index] = future.result()
+                save(index)
     if not all(member.kept for member in members):
         raise XchmError(
             "Training diverged. Check the reference for extreme values, or lower learning_rate=."
