@@ -171,6 +171,15 @@ def test_error_by_equals_a_plain_grouping_and_survives_zarr(case, bins, tmp_path
     xr.testing.assert_identical(xr.open_zarr(tmp_path / "table.zarr").load(), table)
 
 
+def test_untagged_nodata_gets_no_bin_on_dask_either(case):
+    out, truth = case
+    values = np.random.default_rng(1).random(truth.shape, np.float32)
+    values[:9], values[9:20], values[20:25] = -999, -3.4e38, 3.4e38
+    table = out.chm.error_by(raster(np.where(abs(values) < 1, values, np.nan)), truth)
+    for by in raster(values), raster(values).chunk(40):
+        xr.testing.assert_allclose(out.chm.error_by(by, truth), table)
+
+
 def test_classes_and_directions_are_not_averaged(case, tmp_path):
     out, truth = case
     stripes, fine = np.arange(180 * 140).reshape(140, 180) % 2, TRANSFORM @ Affine.scale(0.5)

@@ -18,7 +18,7 @@ from xchm.reference.labels import Labels
 from xchm.reference.opening import Reference, open_labels
 from xchm.reference.rasterize import KEYWORDS, check_keywords
 from xchm.reference.reading import Reading
-from xchm.reference.units import common_units
+from xchm.reference.units import check_units, measured
 from xchm.uncertainty.binning import Binning, Tally, add_values, fine_bins
 from xchm.uncertainty.metrics import sum_terms
 
@@ -55,11 +55,7 @@ class Comparison:
                 f"A map of {view.name} can't be scored against a reference. Score each year's map."
             )
         labels = open_labels(reference, view.grid, Reading(**view.errors.reading | keywords))
-        units = common_units([labels.units])
-        if units and view.units not in (None, units):
-            raise LabelError(
-                f"The reference is in {units}, and the map in {view.units}. Convert it."
-            )
+        check_units([labels.units], view.units, "map")
         return cls(view, labels, include_seen)
 
     def attrs(self, kind: str) -> dict[str, Any]:
@@ -132,7 +128,7 @@ class Comparison:
         if not known.any():
             return {}
         pixels = np.array([part[known] for part in (estimate, variance, labels, flag)], np.float32)
-        values = {name: layer[known] for name, layer in zip(layers, others, strict=True)}
+        values = {name: measured(layer[known]) for name, layer in zip(layers, others, strict=True)}
         for name, key in keys.items():
             if isinstance(key.source, Labels):
                 values[name] = key.source.read(window)[known]

@@ -70,13 +70,13 @@ class Gauge:
 
     def __call__(self, raw: np.ndarray) -> np.ndarray:
         """NaN for nodata and the odd impossible height. Many of those are refused."""
-        known = (raw > _LOWEST) & (raw < _HIGHEST)
-        values = (np.where(known, raw, np.nan) * self.factor).astype(np.float32)
+        values = (measured(raw) * self.factor).astype(np.float32)
         if self.reading.target != "height":
             return values
         impossible = (values < _LOWEST_CANOPY) | (values > _TALLEST_TREE)
         share = _STRAY_SHARE if self.reading.ceiling is None else 0.25
-        if impossible.sum() > max(share * known.sum(), min(_STRAY_COUNT, known.sum() / 2)):
+        known = np.count_nonzero(np.isfinite(values))
+        if np.count_nonzero(impossible) > max(share * known, min(_STRAY_COUNT, known / 2)):
             raise LabelError(
                 f"The reference runs from {np.nanmin(values):.4g} to {np.nanmax(values):.4g}, "
                 "which is implausible for canopy height in metres. If it is elevation, subtract "
@@ -87,8 +87,20 @@ class Gauge:
         return values
 
 
+def measured(raw: np.ndarray) -> np.ndarray:
+    """NaN in place of what can only be untagged nodata."""
+    known = (raw > _LOWEST) & (raw < _HIGHEST)
+    return raw if known.all() else np.where(known, raw, np.nan)
+
+
 def metres_only(crs: Any) -> bool:
     return bool(crs.is_projected and crs.axis_info[0].unit_conversion_factor == 1)
+
+
+def check_units(units: Iterable[str | None], expected: str | None, owner: str) -> None:
+    """Refuse references whose units differ from those of the map or the model."""
+    if (found := common_units(units)) and expected not in (None, found):
+        raise LabelError(f"The reference is in {found}, and the {owner} in {expected}. Convert it.")
 
 
 def common_units(units: Iterable[str | None]) -> str | None:

@@ -11,14 +11,13 @@ import numpy as np
 import xarray as xr
 from msgspec import structs
 
-from xchm.errors import LabelError
 from xchm.mapping.devices import check_device
 from xchm.mapping.matching import check_coverage, check_match
 from xchm.mapping.predict import find_model
 from xchm.model import Model
 from xchm.reference.opening import Reference
 from xchm.reference.rasterize import KEYWORDS, check_keywords
-from xchm.reference.units import common_units
+from xchm.reference.units import check_units
 from xchm.training.plan import reading_for
 from xchm.training.recipe import check_range
 from xchm.training.rule import Rule
@@ -54,11 +53,7 @@ def calibrate(
         check_match(cube, spec)
         check_coverage(cube, spec, ranked)
     sites = open_sites(cubes, references, rankings, reading_for(model, keywords))
-    units = common_units(site.labels.units for site in sites)
-    if units and spec.target.units not in (None, units):
-        raise LabelError(
-            f"The reference is in {units}, and the model in {spec.target.units}. Convert it."
-        )
+    check_units((site.labels.units for site in sites), spec.target.units, "model")
 
     from xchm.training.cache import open_cache
     from xchm.training.holdout import Predictor, calibrate_and_score, threads
