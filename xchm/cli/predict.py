@@ -5,12 +5,15 @@ from __future__ import annotations
 import sys
 from argparse import Namespace
 
+import numpy as np
 import xarray as xr
 
 import xchm
+from xchm.assessment.streaming import read, sweep, tiling
 from xchm.assessment.summaries import MUCH_UNFAMILIAR
 from xchm.cli.inputs import open_imagery, running
 from xchm.errors import XchmError
+from xchm.grid import Window
 from xchm.mapping.predict import find_model
 from xchm.mapping.storage.cog import check_cog_folder
 from xchm.mapping.storage.folder import open_folder
@@ -38,15 +41,22 @@ def run(options: Namespace) -> None:
             written = write_map(store, Layout.of(result), options.overwrite, options.assume_same)
             print(f"Wrote {store}" if written else f"{store} already holds this map.")
             result = xchm.open_map(options.output)
-            _warn_if_foreign(result)
+            _warn_if_foreign(result, model.spec.min_slots)
         if options.cog:
             for name in xchm.to_cog(result, options.cog, overwrite=options.overwrite):
                 print(f"Wrote {name}")
 
 
-def _warn_if_foreign(result: xr.Dataset) -> None:
-    needed = [result.attrs["target"], "variance", "unfamiliar"]
-    if (share := float(xchm.summary(result[needed])["unfamiliar"].max())) > MUCH_UNFAMILIAR:
+def _warn_if_foreign(result: xr.Dataset, min_slots: int) -> None:
+    """From the two layers that are quickest to read. Some tiles may be an earlier run's."""
+    layers = result["unfamiliar"].variable, result["n_obs"].variable
+
+    def count(window: Window) -> np.ndarray:
+        flags, n_obs = read(layers, window)
+        return np.count_nonzero([flags == 1, n_obs >= min_slots], (-2, -1))
+
+    flagged, mapped = np.sum(list(sweep(count, list(tiling(layers[0]).values()), "Checking")), 0)
+    if (share := np.max(flagged / np.maximum(mapped, 1))) > MUCH_UNFAMILIAR:
         print(
             f"xchm: {share:.0%} of the imagery is unlike the model's training data, and is flagged "
             "as unfamiliar. Don't trust the map there; fine-tune on local labels with --init.",
