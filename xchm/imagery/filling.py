@@ -38,7 +38,7 @@ def fill_slot(
     some providers have already done. Nothing is read that can fill no hole.
     """
     found = np.full(filled.shape[1:], np.where(wanted, np.uint8(0), np.uint8(_CLOSED)))
-    lit, holes = np.zeros_like(found), np.count_nonzero(found == 0)
+    lit, holes = np.zeros_like(found), int(np.count_nonzero(found == 0))
     for steps in passes:
         valid = holes
         for i, band in enumerate(bands):

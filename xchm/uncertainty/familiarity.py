@@ -83,7 +83,7 @@ def cell_means(pixels: np.ndarray, corner: tuple[int, int]) -> np.ndarray:
     (top, left), (height, width) = np.remainder(corner, CELL), pixels.shape[2:]
     rows, columns = -(-(top + height) // CELL), -(-(left + width) // CELL)
     means = np.empty((*pixels.shape[:2], rows, columns), np.float32)
-    average(np.require(pixels, np.int16, "CW"), top, left, means)
+    average(np.require(pixels, np.int16, ["C", "W"]), top, left, means)
     return means
 
 
