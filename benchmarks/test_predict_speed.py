@@ -1,25 +1,42 @@
-"""``predict`` beside the same ensemble in plain eager PyTorch: 6 members, 40 dates, 13 bands.
+"""``predict`` and a training step beside their peers: 6 members, 40 dates, 13 bands.
 
-    pytest benchmarks/test_predict_speed.py
+    ./run pip install -e ".[peers]"
+    ./run pytest benchmarks/test_predict_speed.py
 
-The imagery is simulated. The model is trained here first, as its halo must be a real one.
+The imagery is simulated, and 512 px square unless ``$XCHM_BENCHMARK_SIZE`` says otherwise. The
+model is trained here first, as its halo and its tolerance of rounding must be real ones.
 """
+
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import numpy as np
 import pytest
 import torch
+from dask.system import CPU_COUNT
 
 import xchm
-from xchm.networks.cpu.engines import has_bfloat16
+from benchmarks.networks import BANDS, DATES, FLOP, seconds, training_steps
+from benchmarks.peers import FLOATS, PEERS
+from xchm.networks.cpu.engines import fastest_engine
 from xchm.networks.scaling import standardise
+from xchm.networks.threads import one_thread
 
-SIZE, DATES = 256, 40
+SIZE, CPU = int(os.environ.get("XCHM_BENCHMARK_SIZE", 512)), torch.device("cpu")
+TILES = SIZE // 2, SIZE // 4, SIZE // 8
+TRIAL_DATES = 5
+
+
+def fitted(architecture):
+    cube, height = xchm.sample.forest(96, DATES, seed=0, level="L1C")
+    return cube.chm.fit(height, architecture=architecture, max_steps=100, device="cpu")
 
 
 @pytest.fixture(scope="module")
 def model():
-    cube, height = xchm.sample.forest(96, DATES, seed=0, level="L1C")
-    return cube.chm.fit(height, max_steps=50, device="cpu")
+    return fitted("convlstm")
 
 
 @pytest.fixture(scope="module")
@@ -28,67 +45,180 @@ def cube():
 
 
 @pytest.fixture(scope="module")
-def eager(cube, model):
-    """The reference modules on all cores, with the input prepared beforehand and no halo."""
+def images(cube, model):
+    """The peers' input is prepared beforehand."""
     reflectance = cube[list(model.spec.bands)].to_dataarray().transpose("time", ...).values
-    images, _ = standardise(torch.from_numpy(np.rint(reflectance * 1e4)), model.spec.scaling)
-    networks = model.networks()
+    return standardise(torch.from_numpy(np.rint(reflectance * 1e4)), model.spec.scaling)[0].numpy()
 
-    @torch.inference_mode()
-    def run(dates=DATES):
-        outputs = torch.cat([network(images[None, :dates]) for network in networks])
-        return model.spec.target.mixture(outputs.numpy()).mean
 
-    run(dates=1)
-    return run
+@torch.inference_mode()
+def plain_eager(model, images):
+    """The reference modules as they are, on all cores, over the whole image."""
+    outputs = [network(torch.from_numpy(images)[None]) for network in model.networks()]
+    return model.spec.target.mixture(torch.cat(outputs).numpy())
+
+
+def errors(model, height, exact):
+    """The mean, the 99.9th percentile and the largest, in σ."""
+    error = np.abs(height - exact.mean) / np.sqrt(model.spec.calibration(exact.variance))
+    return error.mean(), np.quantile(error, 0.999), error.max()
+
+
+class Table:
+    def __init__(self, model):
+        self.model, self.rows, self.notes, self.exact = model, {}, [], None
+
+    def add(self, name, taken, height=None, how=""):
+        self.rows[name] = taken, height, how
+
+    def lines(self):
+        peers = [self.rows[name][0] for name in PEERS if name in self.rows]
+        for name, (taken, height, how) in self.rows.items():
+            line = f"{name:>14}: {taken:6.1f} s, {SIZE**2 / 1e4 / taken:.3f} km²/s"
+            if self.exact:
+                line += f", {self.rows['plain eager'][0] / taken:.2f}× eager"
+            if peers:
+                line += f", {min(peers) / taken:.2f}× the fastest peer"
+            if self.exact and height is not None:
+                line += "; |Δ|/σ mean {:.0e}, 99.9% {:.0e}, max {:.0e}".format(
+                    *errors(self.model, height, self.exact)
+                )
+            yield f"{line}  {how}"
+        yield from self.notes
 
 
 @pytest.fixture(scope="module")
-def results(model, request):
-    found = {}
-    yield found
-    lines = [f"bfloat16 on this processor: {has_bfloat16()}; halo: {model.spec.halo} px"]
-    for name, (seconds, height, sigma) in found.items():
-        lines.append(f"{name:>9}: {seconds:6.2f} s, {SIZE**2 / 1e4 / seconds:.3f} km²/s")
-        if "eager" in found:
-            lines[-1] += f", {found['eager'][0] / seconds:.2f}× eager"
-        if "eager" in found and sigma is not None:
-            error = np.abs(height - found["eager"][1]) / sigma
-            lines[-1] += f"; |Δ|/σ mean {error.mean():.1e}, max {error.max():.1e}"
+def table(model, request):
+    table = Table(model)
+    table.notes.append(f"Halo: {model.spec.halo} px. Engine: {fastest_engine(BANDS).__name__}.")
+    yield table
     with request.config.pluginmanager.getplugin("capturemanager").global_and_fixture_disabled():
-        print("", *lines, sep="\n")
+        print("", *table.lines(), sep="\n")
 
 
-def test_eager(benchmark, eager, results):
-    height = benchmark.pedantic(eager, rounds=2)
-    assert np.isfinite(height).all()
-    results["eager"] = benchmark.stats["min"], height, None
-
-
-def test_attention(benchmark, cube, results):
-    """Another network, so only its time is set beside the eager ConvLSTM's."""
-    small, height = xchm.sample.forest(96, DATES, seed=0, level="L1C")
-    model = small.chm.fit(height, architecture="attention", max_steps=50, device="cpu")
-    result = benchmark.pedantic(
-        lambda: cube.chm.predict(model, device="cpu").compute(), rounds=5, warmup_rounds=1
-    )
-    assert (result.n_obs == DATES).all()
-    assert np.isfinite(result.height).all()
-    results["attention"] = benchmark.stats["min"], None, None
+def test_plain_eager(benchmark, model, images, table):
+    plain_eager(model, images[:1])
+    table.exact = benchmark.pedantic(plain_eager, (model, images))
+    assert np.isfinite(table.exact.mean).all()
+    table.add("plain eager", benchmark.stats["min"])
 
 
 @pytest.mark.parametrize("precision", ["auto", "exact"])
-def test_predict(benchmark, cube, model, results, precision):
+def test_predict(benchmark, cube, model, table, precision):
     def run(data=cube):
         return data.chm.predict(model, precision=precision, device="cpu").compute()
 
     run(cube.isel(x=slice(8), y=slice(8)))
-    result = benchmark.pedantic(run, rounds=2)
-    seconds, height, sigma = benchmark.stats["min"], result.height.values, result.variance**0.5
-    benchmark.extra_info["km2_per_second"] = SIZE**2 / 1e4 / seconds
-    results[precision] = seconds, height, sigma.values
+    result = benchmark.pedantic(run)
+    table.add(f"xchm, {precision}", benchmark.stats["min"], result.height.values)
     assert (result.n_obs == DATES).all()
-    if "eager" in results:
-        error = np.abs(height - results["eager"][1]) / sigma.values
-        assert error.max() <= 0.001 if precision == "exact" else error.mean() <= 0.02
-        assert np.quantile(error, 0.999) <= 0.15
+    if table.exact:
+        mean, tail, worst = errors(model, result.height.values, table.exact)
+        assert worst <= 0.001 if precision == "exact" else mean <= 0.02 and tail <= 0.15
+
+
+def windows(tile, halo):
+    """Tiles with their halos, all of one shape: those at the edge slide inwards."""
+    side = tile + (halo if 2 * tile == SIZE else 2 * halo)
+    for corner in product(range(0, SIZE, tile), repeat=2):
+        starts = [min(max(start - halo, 0), SIZE - side) for start in corner]
+        yield (
+            tuple(slice(start, start + side) for start in starts),
+            tuple(slice(c - s, c - s + tile) for c, s in zip(corner, starts, strict=True)),
+            tuple(slice(start, start + tile) for start in corner),
+        )
+
+
+def map_windows(members, images, windows, threads):
+    outputs = np.zeros((len(members), 2, *images.shape[2:]), np.float32)
+
+    def run(window):
+        seen, inner, place = window
+        piece = np.ascontiguousarray(images[..., *seen])
+        outputs[..., *place] = np.concatenate([member(piece) for member in members])[..., *inner]
+
+    with one_thread(), ThreadPoolExecutor(CPU_COUNT // threads) as pool:
+        list(pool.map(run, windows))
+    return outputs
+
+
+def ready(build, networks, images, window, precision, threads):
+    sample = np.ascontiguousarray(images[..., *window[0]])
+    members = [build(network, sample, precision, threads) for network in networks]
+    for member in members:  # One at a time, as compiling is not safe on threads.
+        map_windows([member], images, [window], threads)
+    return members
+
+
+@pytest.mark.parametrize("name", PEERS)
+def test_peer(benchmark, model, images, table, name):
+    """At its best tile size and use of cores, and its fastest precision within the budget."""
+    (build, precisions), networks, trials = PEERS[name], model.networks(), []
+    for precision, tile, threads in product(precisions, TILES, {1, CPU_COUNT}):
+        few, every = images[:TRIAL_DATES], list(windows(tile, model.spec.halo))
+        some = every[: max(len(every) // 4, CPU_COUNT)]
+        trial = ready(build, networks[:1], few, some[0], precision, threads), few, some, threads
+        taken = seconds(lambda trial=trial: map_windows(*trial), CPU, rounds=1)
+        trials.append((taken * len(every) / len(some), precision, tile, threads))
+
+    corner, refused = (slice(0, 64),) * 2, set()
+    exact, sample = plain_eager(model, images[..., *corner]), images[..., *corner]
+    for taken, precision, tile, threads in sorted(trials):  # noqa: B007
+        if precision in refused:
+            continue
+        if precision == "float32":
+            break
+        members = ready(build, networks, sample, (corner,) * 3, precision, threads)
+        outputs = map_windows(members, sample, [(corner,) * 3], threads)
+        mean, tail, _ = errors(model, model.spec.target.mixture(outputs).mean, exact)
+        if mean <= 0.02 and tail <= 0.15:
+            break
+        refused.add(precision)
+        taken *= len(networks) * DATES / TRIAL_DATES
+        table.notes.append(
+            f"{name} in {precision} would take about {taken:.0f} s, but is outside the budget: "
+            f"|Δ|/σ mean {mean:.3f}, 99.9% {tail:.2f}."
+        )
+
+    every = list(windows(tile, model.spec.halo))
+    members = ready(build, networks, images, every[0], precision, threads)
+    outputs = benchmark.pedantic(map_windows, (members, images, every, threads))
+    height = model.spec.target.mixture(outputs).mean
+    table.add(name, benchmark.stats["min"], height, f"{precision}, {tile} px, {threads} thread(s)")
+    assert np.isfinite(height).all()
+
+
+def test_attention(benchmark, cube, table):
+    """Another network, so only its time is set beside the ConvLSTM's."""
+    model = fitted("attention")
+    result = benchmark.pedantic(
+        lambda: cube.chm.predict(model, device="cpu").compute(), rounds=3, warmup_rounds=1
+    )
+    assert np.isfinite(result.height).all()
+    table.add("attention", benchmark.stats["min"])
+
+
+@pytest.mark.parametrize("precision", FLOATS)
+def test_ceiling(benchmark, table, precision):
+    """The reference's arithmetic at the rate of a large matrix product, by the faster library."""
+    matrix, laps = torch.randn(2048, 2048).to(getattr(torch, precision)), []
+    libraries = [matrix, matrix.numpy()] if precision == "float32" else [matrix]
+
+    def multiply():
+        for operand in libraries:
+            start = time.perf_counter()
+            product = operand @ operand
+            laps.append(time.perf_counter() - start)
+        return product
+
+    assert abs(benchmark.pedantic(multiply, rounds=8)).mean() > 1
+    rate = 2 * 2048**3 / min(laps)
+    table.add(f"{precision} ceiling", SIZE**2 * FLOP / rate, how=f"{rate / 1e9:.0f} GFLOP/s")
+
+
+@pytest.mark.parametrize("preset", ["default", "paper"])
+def test_training_step(benchmark, table, preset):
+    """On one core, as members train side by side."""
+    with one_thread():
+        table.notes.append(benchmark.pedantic(training_steps, ("convlstm", preset, CPU, 1)))
+    assert "ms a step" in table.notes[-1]

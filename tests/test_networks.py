@@ -15,13 +15,19 @@ from tests.helpers import paper_network
 from xchm.networks.architectures import build_ensemble, trainable
 from xchm.networks.convlstm import ConvLSTM
 from xchm.networks.cpu import engines
-from xchm.networks.cpu.engines import BFloat16Engine, WinogradEngine
+from xchm.networks.cpu.engines import BFloat16Engine, Int16Engine, WinogradEngine
+from xchm.networks.cpu.matmul import depths, matmul
+from xchm.networks.cpu.pairs import HAS_PAIRS
+from xchm.networks.cpu.quantising import quantise_columns, quantise_row
 from xchm.networks.dimensions import ARCHITECTURES, receptive_radius
 from xchm.networks.scaling import standardise
 from xchm.networks.threads import one_thread
 
 sizes = st.integers(1, 23)
 CPU = torch.device("cpu")
+TOLERANCES = {WinogradEngine: 5e-5, BFloat16Engine: 0.01} | (
+    {Int16Engine: 0.002} if HAS_PAIRS else {}
+)
 
 
 def series(seed, dates, bands, height, width, missing=0.0):
@@ -61,7 +67,7 @@ def test_engines_match_the_reference_in_any_window(dates, bands, height, width, 
     network, (images, valid) = lively_network(bands, 1), series(1, dates, bands, height, width, 0.2)
     keep = any_window(data, height, width)
     expected = network(images[None], valid[None])[0, :, *keep].detach()
-    for engine, tolerance in (WinogradEngine, 5e-5), (BFloat16Engine, 0.01):
+    for engine, tolerance in TOLERANCES.items():
         result = run(engine(network), images, valid, keep)
         np.testing.assert_allclose(result, expected, atol=tolerance)
 
@@ -69,8 +75,34 @@ def test_engines_match_the_reference_in_any_window(dates, bands, height, width, 
 def test_engines_hold_over_forty_dates_and_many_strips():
     network, (images, valid) = lively_network(13, 2), series(2, 40, 13, 30, 70, 0.05)
     expected = network.requires_grad_(False)(images[None], valid[None])[0]
-    np.testing.assert_allclose(run(WinogradEngine(network), images, valid), expected, atol=2e-4)
-    np.testing.assert_allclose(run(BFloat16Engine(network), images, valid), expected, atol=0.03)
+    for engine, tolerance in TOLERANCES.items():
+        np.testing.assert_allclose(
+            run(engine(network), images, valid), expected, atol=3 * tolerance
+        )
+
+
+def test_patches_without_observations_keep_their_state():
+    network, (images, valid) = lively_network(3, 2), series(2, 4, 3, 19, 22)
+    valid[1:3, 3:, :13] = valid[3, :9] = False
+    images *= valid[:, None]
+    expected = network.requires_grad_(False)(images[None], valid[None])[0]
+    for engine, tolerance in TOLERANCES.items():
+        np.testing.assert_allclose(run(engine(network), images, valid), expected, atol=tolerance)
+
+
+@pytest.mark.skipif(not HAS_PAIRS, reason="int16 products are for x86")
+@pytest.mark.parametrize("size", [0, 1e-6, 1, 1e6])
+def test_int16_products_hold_at_their_worst(size):
+    """Rows that equal the columns give the largest sums, and lone numbers the largest int16."""
+    matrix = size * torch.cat([torch.eye(32), torch.ones(16, 32), -torch.ones(16, 32)])
+    weights, column_units = quantise_columns(matrix.T[None])
+    shorts, row_units = np.zeros((1, 64, 64), np.int16), np.zeros((1, 64), np.float32)
+    for row in range(64):
+        source = np.pad(matrix[row].numpy(), (0, 32), constant_values=np.nan)[None, None]
+        quantise_row(source, 32, shorts, row_units, row)
+    result, units = np.empty((1, 64, 64), np.float32), (row_units, column_units)
+    matmul(shorts.view(np.int32), weights, depths(weights), units, result, 64)
+    np.testing.assert_allclose(result[0], matrix @ matrix.T, rtol=3e-4)
 
 
 def test_native_bfloat16_rounds_as_its_stand_in_does(monkeypatch):
@@ -87,6 +119,7 @@ def test_native_bfloat16_rounds_as_its_stand_in_does(monkeypatch):
 def test_the_race_picks_the_faster_engine(monkeypatch, slow):
     clock = [0.0]
     monkeypatch.setattr(engines, "has_bfloat16", lambda: True)
+    monkeypatch.setattr(engines, "HAS_PAIRS", False)
     monkeypatch.setattr(engines, "_race", engines._race.__wrapped__)
     monkeypatch.setattr(engines.time, "perf_counter", lambda: clock[0])
     for engine in WinogradEngine, BFloat16Engine:

@@ -7,7 +7,6 @@ the first-level cache. No feature of any date reaches main memory.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
 from itertools import product
 from typing import Any
 
@@ -18,9 +17,10 @@ from xchm.compiled import kernel
 from xchm.networks.attention import Attention
 from xchm.networks.cpu.matmul import ROWS, accumulate, pack
 from xchm.networks.cpu.pooling import Array, moments, weight
+from xchm.networks.cpu.reading import Tables, make_tables, read_row
 from xchm.networks.cpu.simd import LANES, exp, inlined, load, store, zeros
 from xchm.networks.dimensions import FEATURES
-from xchm.networks.scaling import Scaling, log_pixels
+from xchm.networks.scaling import Scaling
 from xchm.networks.threads import one_thread
 
 # With the context's pixel on each side, a block is a whole number of `ROWS` wide, and three of
@@ -32,7 +32,7 @@ class AttentionEnsemble:
     def __init__(self, networks: Sequence[Attention], scaling: Scaling) -> None:
         layout = torch.channels_last
         self.networks = [n.requires_grad_(False).to(memory_format=layout) for n in networks]  # type: ignore[call-overload]
-        self.scaling = np.array([scaling[0], np.reciprocal(scaling[1])], np.float32)
+        self.tables = make_tables(scaling)
         # Each row of a kernel meets three pixels' bands, which lie side by side.
         kernels = [n.features.weight.permute(2, 3, 1, 0).flatten(1, 2) for n in networks]
         self.weights = (
@@ -53,7 +53,7 @@ class AttentionEnsemble:
                 top, left = max(rows[0] - 1, 0), max(columns[0] - 1, 0)
                 block = np.array(pixels[:, :, top : rows[1] + 1, left : columns[1] + 1], order="C")
                 corner = rows[0] - top, columns[0] - left
-                _pool(block, corner, _logarithms(), self.scaling, terms, pooled.numpy())
+                _pool(block, corner, self.tables, terms, pooled.numpy())
                 for member, network in enumerate(self.networks):
                     output = network.head(pooled[member, None].permute(0, 3, 1, 2))
                     result[member, :, rows[3], columns[3]] = output[0, :, rows[2], columns[2]]
@@ -70,39 +70,16 @@ def _blocks(keep: slice, side: int, size: int) -> list[tuple[int, int, slice, sl
     return found
 
 
-@cache
-def _logarithms() -> Array:
-    return log_pixels(torch.arange(2**15)).numpy()
-
-
 @inlined
 def _silu(x: Any) -> Any:
     return x / (1.0 + exp(0.0 - x))
 
 
 @kernel
-def _read_row(pixels: Array, y: int, left: int, logs: Array, scaling: Array, row: Array) -> None:
-    """Standardise into (date, x × band), with zeros where missing and beyond the image."""
-    dates, bands, height, width = pixels.shape
-    row[:] = 0
-    if 0 <= y < height:
-        first, last = max(left, 0), min(left + row.shape[1] // bands, width)
-        for t in range(dates):
-            seen = pixels[t, 0, y, first:last]
-            for b in range(bands):
-                centre, scale = scaling[0, b], scaling[1, b]
-                numbers, out = pixels[t, b, y, first:last], row[t, (first - left) * bands + b :]
-                for x in range(len(numbers)):
-                    if seen[x] > 0:
-                        out[np.uint64(x * bands)] = (logs[numbers[x] & 0x7FFF] - centre) * scale
-
-
-@kernel
 def _pool(
     pixels: Array,
     corner: tuple[int, int],
-    logs: Array,
-    scaling: Array,
+    tables: Tables,
     terms: tuple[Array, Array, Array],
     pooled: Array,
 ) -> None:
@@ -115,7 +92,8 @@ def _pool(
     features, scores = np.empty((2, ROWS, FEATURES), np.float32)
     sums = np.empty((3, ROWS, FEATURES), np.float32)
     for y in range(-2, height):
-        _read_row(pixels, top + y + 1, left - 1, logs, scaling, rows[(y + 2) % 3])
+        for t in range(dates):
+            read_row(pixels[t], top + y + 1, left - 1, tables, rows[(y + 2) % 3, t])
         for member in range(members if y >= 0 else 0):
             for x in range(0, width, ROWS):
                 count = min(ROWS, width - x)

@@ -1,6 +1,6 @@
-"""Two engines for one ConvLSTM on one processor core. Each equals the reference network.
+"""Three engines for one ConvLSTM on one processor core. Each equals the reference network.
 
-Both sweep a date over the image in strips that fit in cache, so the image can be large and
+All sweep a date over the image in strips that fit in cache, so the image can be large and
 its halo a small share of it.
 """
 
@@ -11,6 +11,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,11 +22,14 @@ from xchm.compiled import kernel
 from xchm.networks.convlstm import ConvLSTM
 from xchm.networks.cpu import winograd
 from xchm.networks.cpu.gates import Array, update_rows
-from xchm.networks.cpu.matmul import matmul, pack
+from xchm.networks.cpu.matmul import depths, matmul, pack
+from xchm.networks.cpu.pairs import HAS_PAIRS
+from xchm.networks.cpu.quantising import quantise_columns, quantise_row
+from xchm.networks.cpu.reading import make_tables, read_image
 from xchm.networks.cpu.winograd import PATCH, STRIP
 from xchm.networks.dimensions import GATES
 from xchm.networks.folding import Folded, borders
-from xchm.networks.scaling import Scaling, standardise
+from xchm.networks.scaling import Scaling
 from xchm.networks.threads import one_thread
 from xchm.windows import Window
 
@@ -39,15 +43,19 @@ class ConvLSTMEnsemble:
         self, networks: Sequence[ConvLSTM], scaling: Scaling, engine: type[Engine]
     ) -> None:
         self.members = [engine(network) for network in networks]
-        self.scaling = scaling
+        self.tables = make_tables(scaling)
 
     def __call__(self, pixels: Array, days: Array, keep: Window) -> Array:
         dates = [date for date in pixels if date[0].any()]
+        _, bands, height, width = pixels.shape
+        image = torch.empty(height, width, bands, dtype=torch.float32)
 
         def read(date: int) -> tuple[Tensor, Tensor]:
-            return standardise(torch.from_numpy(dates[date]), self.scaling)
+            numbers = np.require(dates[date], requirements=["C", "W"])
+            read_image(numbers, self.tables, image.flatten(1).numpy())
+            return image.permute(2, 0, 1), torch.from_numpy(numbers[0] > 0)
 
-        shape = len(dates), pixels.shape[2], pixels.shape[3]
+        shape = len(dates), height, width
         with one_thread():
             return np.stack([member(read, shape, keep).numpy() for member in self.members])
 
@@ -93,45 +101,76 @@ class WinogradEngine(Engine):
 
     def __init__(self, network: ConvLSTM) -> None:
         super().__init__(network)
-        self.weights = pack(winograd.weight_spectra(self.folded))
+        spectra = winograd.weight_spectra(self.folded)
+        self.channels, self.weights = spectra.shape[1], self._pack(spectra)
+        self.depths = depths(self.weights)
+
+    def _pack(self, spectra: Tensor) -> Array:
+        return pack(spectra)
+
+    def _work(self) -> tuple[Array, Any]:
+        """Room for spectra, and for them once rounded."""
+        return _aligned(winograd.spectrum_shape(STRIP, self.channels)), None
 
     def _advance(
         self, image: Tensor, valid: Array, needed: Window, state: tuple[Tensor, ...]
     ) -> None:
         hidden, spare, cell = (part.numpy() for part in state)
         rows, columns = (slice(axis.start - axis.start % PATCH, axis.stop) for axis in needed)
+        edges = self.folded.ring.edges(*borders(image)).numpy()
         _sweep(
             winograd.pad_images(image).numpy(),
-            winograd.patches_in(1, rows, columns),
-            (
-                self.weights,
-                self.folded.bias.numpy(),
-                self.folded.ring.edges(*borders(image)).numpy(),
-            ),
+            winograd.skip_empty(winograd.patches_in(1, rows, columns), valid, hidden, spare),
+            (self.weights, self.depths, self.folded.bias.numpy(), edges),
             valid,
             ((hidden, cell), (spare, cell)),
-            # PyTorch, unlike NumPy, aligns its memory to cache lines.
-            image.new_empty(winograd.spectrum_shape(STRIP, self.weights.shape[2])).numpy(),
-            image.new_empty(winograd.spectrum_shape(STRIP, GATES)).numpy(),
+            _aligned(winograd.spectrum_shape(STRIP, GATES)),
+            *self._work(),
         )
+
+
+class Int16Engine(WinogradEngine):
+    """The same with its products in int16, which rounds less than bfloat16 does."""
+
+    def _pack(self, spectra: Tensor) -> Array:
+        packed, self.units = quantise_columns(spectra)
+        return packed
+
+    def _work(self) -> tuple[Array, Any]:
+        shorts = _aligned(winograd.spectrum_shape(STRIP, self.channels), torch.int16)
+        units = _aligned(shorts.shape[:2]), self.units
+        return _aligned(winograd.spectrum_shape(1, self.channels)), (shorts, units)
+
+
+def _aligned(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Array:
+    """PyTorch, unlike NumPy, aligns its memory to cache lines."""
+    return torch.empty(shape, dtype=dtype).numpy()
 
 
 @kernel
 def _sweep(
     image: Array,
     patches: Array,
-    terms: tuple[Array, Array, Array],
+    terms: tuple[Array, Array, Array, Array],
     valid: Array,
     state: tuple[tuple[Array, Array], tuple[Array, Array]],
-    spectra: Array,
     products: Array,
+    spectra: Array,
+    rounded: tuple[Array, tuple[Array, Array]] | None,
 ) -> None:
-    weights, bias, edges = terms
+    weights, depth, bias, edges = terms
     gates = np.empty((1, PATCH * PATCH, GATES), np.float32)
     for start in range(0, len(patches), STRIP):
         strip = patches[start : start + STRIP]
-        winograd.analyse(image, state[0][0], strip, spectra)
-        matmul(spectra, weights, products, len(strip))
+        if rounded is None:
+            winograd.analyse(image, state[0][0], strip, spectra)
+            matmul(spectra, weights, depth, None, products, len(strip))
+        else:
+            shorts, units = rounded
+            for p in range(len(strip)):
+                winograd.analyse(image, state[0][0], strip[p : p + 1], spectra)
+                quantise_row(spectra, 2 * weights.shape[2], shorts, units[0], p)
+            matmul(shorts.view(np.int32), weights, depth, units, products, len(strip))
         winograd.synthesise(products, bias, strip, valid, edges, state, gates)
 
 
@@ -175,7 +214,7 @@ class BFloat16Engine(Engine):
 
 
 def _bits(values: Tensor) -> Array:
-    return values.view(torch.int16).numpy()
+    return values.view(torch.uint16).numpy()
 
 
 def has_bfloat16() -> bool:
@@ -191,14 +230,15 @@ def fastest_engine(bands: int) -> type[Engine]:
     bfloat16 is anything from slower than float32 (emulated on AVX-512) to many times faster
     (AMX), while Winograd's saving is fixed, so no instruction flag names the winner.
     """
+    steady = Int16Engine if HAS_PAIRS else WinogradEngine
     if not has_bfloat16():
-        return WinogradEngine
+        return steady
     with _racing:
-        return _race(bands)
+        return _race(bands, steady)
 
 
 @cache
-def _race(bands: int) -> type[Engine]:
+def _race(bands: int, steady: type[Engine]) -> type[Engine]:
     shape = _, height, width = 4, 32, 256
     image = torch.ones(bands, height, width, dtype=torch.float32)
     date = image, image[0] > 0
@@ -212,5 +252,5 @@ def _race(bands: int) -> type[Engine]:
             laps.append(time.perf_counter() - start)
         return min(laps)
 
-    kinds: list[type[Engine]] = [WinogradEngine, BFloat16Engine]
+    kinds: list[type[Engine]] = [steady, BFloat16Engine]
     return min(kinds, key=seconds)

@@ -12,6 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from xchm.compiled import kernel
+from xchm.networks.cpu.pairs import add_product, to_floats
 from xchm.networks.cpu.simd import LANES, inlined, load, repeat, store, zeros
 
 ROWS = 6  # Twelve accumulator registers, which leaves AVX2 four for the operands.
@@ -40,9 +41,26 @@ def accumulate(
     return s0, s1, s2, s3, s4, s5
 
 
+def depths(packed: np.ndarray) -> np.ndarray:
+    """For each matrix, the number of rows after which all are zero."""
+    return packed.shape[2] - np.flip(packed.any((1, 3)), 1).argmax(1)
+
+
+@inlined
+def _finish(sums: Any, units: Any, out: np.ndarray, batch: int, row: int, n: int) -> None:
+    if units is not None:
+        sums = to_floats(sums) * repeat(units[0], (batch, row)) * load(units[1], (batch, n))
+    store(out, (batch, row, n), sums)
+
+
 @kernel
-def matmul(left: np.ndarray, right: np.ndarray, out: np.ndarray, rows: int) -> None:
-    """``out = left @ right`` for the first ``rows`` rows, with ``right`` from `pack`."""
+def matmul(
+    left: np.ndarray, right: np.ndarray, depth: np.ndarray, units: Any, out: np.ndarray, rows: int
+) -> None:
+    """``out = left @ right`` for the first ``rows`` rows, with ``right`` from `pack`.
+
+    For pairs of int16, ``units`` are those of the rows and of the columns; else None.
+    """
     last = rows - 1
     for batch in range(right.shape[0]):
         for panel in range(right.shape[1]):
@@ -52,17 +70,17 @@ def matmul(left: np.ndarray, right: np.ndarray, out: np.ndarray, rows: int) -> N
                 r1, r2, r3 = min(r0 + 1, last), min(r0 + 2, last), min(r0 + 3, last)
                 r4, r5 = min(r0 + 4, last), min(r0 + 5, last)
                 s0 = s1 = s2 = s3 = s4 = s5 = zeros()
-                for k in range(right.shape[2]):
+                for k in range(depth[batch]):
                     column = load(right, (batch, panel, k, 0))
-                    s0 = s0 + repeat(left, (batch, r0, k)) * column
-                    s1 = s1 + repeat(left, (batch, r1, k)) * column
-                    s2 = s2 + repeat(left, (batch, r2, k)) * column
-                    s3 = s3 + repeat(left, (batch, r3, k)) * column
-                    s4 = s4 + repeat(left, (batch, r4, k)) * column
-                    s5 = s5 + repeat(left, (batch, r5, k)) * column
-                store(out, (batch, r0, n), s0)
-                store(out, (batch, r1, n), s1)
-                store(out, (batch, r2, n), s2)
-                store(out, (batch, r3, n), s3)
-                store(out, (batch, r4, n), s4)
-                store(out, (batch, r5, n), s5)
+                    s0 = add_product(s0, repeat(left, (batch, r0, k)), column, right)
+                    s1 = add_product(s1, repeat(left, (batch, r1, k)), column, right)
+                    s2 = add_product(s2, repeat(left, (batch, r2, k)), column, right)
+                    s3 = add_product(s3, repeat(left, (batch, r3, k)), column, right)
+                    s4 = add_product(s4, repeat(left, (batch, r4, k)), column, right)
+                    s5 = add_product(s5, repeat(left, (batch, r5, k)), column, right)
+                _finish(s0, units, out, batch, r0, n)
+                _finish(s1, units, out, batch, r1, n)
+                _finish(s2, units, out, batch, r2, n)
+                _finish(s3, units, out, batch, r3, n)
+                _finish(s4, units, out, batch, r4, n)
+                _finish(s5, units, out, batch, r5, n)

@@ -18,8 +18,8 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2]
-LANES = 32 if "+avx512f" in _FEATURES else 16
+INSTRUCTIONS = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+LANES = 32 if "+avx512f" in INSTRUCTIONS else 16
 
 inlined: Callable[..., Any] = numba.njit(forceinline=True, error_model="numpy", _nrt=False)
 
@@ -53,7 +53,7 @@ def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 
 
 def _vector_address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    stored = {types.float32: _FLOATS, types.int16: _HALVES}[signature.args[0].dtype]
+    stored = {32: _FLOATS, 16: _HALVES}[signature.args[0].dtype.bitwidth]
     pointer = _address(context, builder, signature, args)
     return builder.bitcast(pointer, stored.as_pointer()), stored
 
@@ -68,7 +68,10 @@ def _broadcast(context: Any, builder: Any, value: Any, kind: Any) -> Any:
 
 @intrinsic
 def load(_: Any, array: Any, index: Any) -> Any:
-    """The `LANES` values from ``array[index]`` on. An int16 array holds bfloat16."""
+    """The `LANES` values from ``array[index]`` on.
+
+    A uint16 array holds bfloat16. An int32 array's bits come as they are, for `pairs`.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         address, stored = _vector_address(context, builder, signature, args)
@@ -82,12 +85,15 @@ def load(_: Any, array: Any, index: Any) -> Any:
 
 @intrinsic
 def store(_: Any, array: Any, index: Any, value: Any) -> Any:
-    """The inverse of `load`; it rounds to the nearest bfloat16."""
+    """The inverse of `load`. It rounds to the nearest bfloat16, or to an int16, which must fit."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         address, stored = _vector_address(context, builder, signature, args)
         result = _broadcast(context, builder, args[2], value)
-        if stored is _HALVES:
+        if array.dtype == types.int16:  # A sum this large keeps a whole number in its low bits.
+            result = builder.fadd(result, _FLOATS(1.5 * 2**23), flags=["contract"])
+            result = builder.trunc(builder.bitcast(result, _WORDS), _HALVES)
+        elif stored is _HALVES:
             rounded = builder.add(builder.bitcast(result, _WORDS), _WORDS(0x8000))
             result = builder.trunc(builder.lshr(rounded, _WORDS(16)), _HALVES)
         builder.store(result, address, align=2)
@@ -100,7 +106,9 @@ def repeat(_: Any, array: Any, index: Any) -> Any:
     """``array[index]`` in every lane."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        value = builder.load(_address(context, builder, signature, args), typ=ir.FloatType())
+        address = _address(context, builder, signature, args)
+        address = builder.bitcast(address, ir.FloatType().as_pointer())
+        value = builder.load(address, typ=ir.FloatType())
         return _broadcast(context, builder, value, types.float32)
 
     return vector(array, index), generate
@@ -176,3 +184,16 @@ def exp(x: Any) -> Any:
 @intrinsic
 def zeros(_: Any) -> Any:
     return vector(), lambda *_: _FLOATS(None)
+
+
+@intrinsic
+def total(_: Any, value: Any) -> Any:
+    """The sum of the lanes."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.FunctionType(ir.FloatType(), [ir.FloatType(), _FLOATS])
+        name = f"llvm.vector.reduce.fadd.v{LANES}f32"
+        add = cgutils.get_or_insert_function(builder.module, kind, name)
+        return builder.call(add, [ir.FloatType()(0), args[0]], fastmath=["reassoc", "nsz"])
+
+    return types.float32(value), generate

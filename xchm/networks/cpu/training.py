@@ -10,7 +10,7 @@ from torch import Tensor
 
 from xchm.networks.convlstm import ConvLSTM
 from xchm.networks.cpu import winograd
-from xchm.networks.cpu.matmul import matmul, pack
+from xchm.networks.cpu.matmul import depths, matmul, pack
 from xchm.networks.cpu.winograd import PATCH, STRIP
 from xchm.networks.dimensions import GATES, HIDDEN
 from xchm.networks.folding import Folded, borders
@@ -71,13 +71,14 @@ class _Recurrence(torch.autograd.Function):
         products = trainer.buffer("products", *winograd.spectrum_shape(STRIP, GATES))
         activations = trainer.buffer("activations", dates, len(patches), PATCH * PATCH, GATES)
         packed, padded = pack(weights), winograd.pad_images(images).numpy()
+        depth = depths(packed)
         offsets, ring = bias.detach().numpy(), edges.detach().numpy()
         for t in range(dates):
             state = (hidden[t % 2], cells[t]), (hidden[1 - t % 2], cells[t + 1])
             for strip, spectrum in zip(strips, spectra[t], strict=True):
                 some = patches[strip]
                 winograd.analyse(padded[t], hidden[t % 2], some, spectrum)
-                matmul(spectrum, packed, products, len(some))
+                matmul(spectrum, packed, depth, None, products, len(some))
                 kept = activations[t, strip]
                 winograd.synthesise(products, offsets, some, valid[t], ring[t], state, kept)
         ctx.kept = weights.detach(), edges.shape, valid, patches, cells, spectra, activations
@@ -95,6 +96,7 @@ class _Recurrence(torch.autograd.Function):
         d_products = ctx.trainer.buffer("products", *winograd.spectrum_shape(STRIP, GATES))
         d_spectrum = ctx.trainer.buffer("d_spectrum", *winograd.spectrum_shape(STRIP, HIDDEN))
         recurrent = pack(weights[:, :HIDDEN].mT)
+        depth = depths(recurrent)
         for t in reversed(range(dates)):
             around, d_state = (cells[t], cells[t + 1]), (d_hidden, d_cell)
             for strip, spectrum in zip(_strips(patches), spectra[t], strict=True):
@@ -107,7 +109,7 @@ class _Recurrence(torch.autograd.Function):
                 d_weights.baddbmm_(inputs.mT, d_outputs)
                 d_bias += d_outputs[winograd.SUM_POINT].sum(0)
                 if t:
-                    matmul(d_products, recurrent, d_spectrum, len(some))
+                    matmul(d_products, recurrent, depth, None, d_spectrum, len(some))
                     winograd.analyse_back(d_spectrum, some, d_earlier)
             d_hidden += d_earlier
             d_earlier[:] = 0

@@ -45,6 +45,27 @@ def patches_in(images: int, rows: slice, columns: slice) -> Array:
     return np.ascontiguousarray(starts.reshape(3, -1).T)
 
 
+@kernel
+def skip_empty(patches: Array, valid: Array, hidden: Array, spare: Array) -> Array:
+    """The patches with an observation. The others' hidden state moves on as it is."""
+    kept, count = np.empty_like(patches), 0
+    for p in range(len(patches)):
+        n, y, x = patches[p, 0], patches[p, 1], patches[p, 2]
+        seen = False
+        for row in range(y, min(y + PATCH, valid.shape[1])):
+            for column in range(x, min(x + PATCH, valid.shape[2])):
+                seen |= valid[n, row, column]
+        if seen:
+            kept[count, 0], kept[count, 1], kept[count, 2] = n, y, x
+            count += 1
+            continue
+        for k in range(PATCH * PATCH):
+            for c in range(0, HIDDEN, LANES):
+                at = (n, y + 1 + k // PATCH, x + 1 + k % PATCH, c)
+                store(spare, at, load(hidden, at))
+    return kept[:count]
+
+
 def pad_images(images: Tensor) -> Tensor:
     """(..., band, y, x) to channels last, padded for the kernel and to whole patches."""
     bands, height, width = images.shape[-3:]
