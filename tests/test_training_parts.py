@@ -120,5 +120,6 @@ def test_rounding_is_allowed_only_within_the_budget(store, model, error, tolerat
         return Predictor(cache, lambda *_: np.full((1, 2, 4, 4), value), model.spec.target, 0)
 
     blocks = [Block(patch, "training", CORNER, 0)]
-    verdict = tolerates_rounding(predictor(0.0), predictor(error), blocks, model.spec.calibration)
+    rounded = [predictor(0.0), predictor(error)]
+    verdict = tolerates_rounding(predictor(0.0), rounded, blocks, model.spec.calibration)
     assert verdict == tolerated

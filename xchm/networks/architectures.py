@@ -65,13 +65,13 @@ def fused_engine(networks: Sequence[Any], scaling: Scaling, device: torch.device
     return kind(networks, scaling, device)
 
 
-def roughest_ensemble(networks: Sequence[Any], scaling: Scaling) -> Ensemble:
-    """The coarsest arithmetic that ``half`` may mean on any device, run on the processor."""
+def rounding_ensembles(networks: Sequence[Any], scaling: Scaling) -> list[Ensemble]:
+    """The kinds of arithmetic that ``half`` may mean, or coarser ones, run on the processor."""
     if isinstance(networks[0], ConvLSTM):
-        from xchm.networks.cpu.engines import BFloat16Engine, ConvLSTMEnsemble
+        from xchm.networks.cpu.engines import ROUNDING_ENGINES, ConvLSTMEnsemble
 
-        return ConvLSTMEnsemble(networks, scaling, BFloat16Engine)
-    return Feeder(Plain(networks, scaling, _CPU, half=True), _CPU)
+        return [ConvLSTMEnsemble(networks, scaling, kind) for kind in ROUNDING_ENGINES]
+    return [Feeder(Plain(networks, scaling, _CPU, half=True), _CPU)]
 
 
 def trainable(network: Network) -> Callable[[Tensor, Tensor, Tensor], Tensor]:

@@ -9,7 +9,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from xchm.imagery.probe import on_cluster
-from xchm.networks.architectures import NETWORKS, Ensemble, build_ensemble, roughest_ensemble
+from xchm.networks.architectures import NETWORKS, Ensemble, build_ensemble, rounding_ensembles
 from xchm.networks.devices import choose_device
 from xchm.networks.dimensions import receptive_radius
 from xchm.networks.network import Network
@@ -67,8 +67,8 @@ def measure(
             predictor, split, slots[0], generator
         )
         bar.update()
-        engines = ensemble, roughest_ensemble(networks(), job.scaling)
-        exact, rough = (Predictor(cache, engine, job.target, 2, map) for engine in engines)
+        engines = ensemble, *rounding_ensembles(networks(), job.scaling)
+        exact, *rough = (Predictor(cache, engine, job.target, 2, map) for engine in engines)
         blocks = first_blocks(split.validation, _ROUNDING_PIXELS)
         tolerates_half = tolerates_rounding(exact, rough, blocks, calibration)
         bar.update()

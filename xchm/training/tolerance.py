@@ -82,13 +82,17 @@ def _cut_in_four(ensemble: Ensemble, target: Target, pixels: np.ndarray, days: n
 
 
 def tolerates_rounding(
-    exact: Predictor, rounded: Predictor, blocks: Sequence[Block], calibration: Calibration
+    exact: Predictor,
+    rounded: Sequence[Predictor],
+    blocks: Sequence[Block],
+    calibration: Calibration,
 ) -> bool:
-    (estimate, variance, labels), approximate = exact(blocks), rounded(blocks)[0]
+    estimate, variance, labels = exact(blocks)
+    approximate = np.stack([predict(blocks)[0] for predict in rounded])
     error = np.abs(approximate - estimate) / np.sqrt(calibration(variance))
-    mae, approximate_mae = np.abs(estimate - labels).mean(), np.abs(approximate - labels).mean()
+    mae, approximate_mae = np.abs(estimate - labels).mean(), np.abs(approximate - labels).mean(1)
     return bool(
-        error.mean() <= _MEAN_ROUNDING
-        and np.quantile(error, 0.999) <= _WORST_ROUNDING
-        and abs(approximate_mae - mae) <= _MAE_CHANGE * mae
+        error.mean(1).max() <= _MEAN_ROUNDING
+        and np.quantile(error, 0.999, 1).max() <= _WORST_ROUNDING
+        and np.abs(approximate_mae - mae).max() <= _MAE_CHANGE * mae
     )

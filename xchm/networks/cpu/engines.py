@@ -11,7 +11,6 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -34,6 +33,7 @@ from xchm.networks.threads import one_thread
 from xchm.windows import Window
 
 Read = Callable[[int], tuple[Tensor, Tensor]]
+Units = tuple[Array, Array]
 _STRIP_PIXELS = 2048
 _HEAD_ROWS = 32
 
@@ -108,9 +108,10 @@ class WinogradEngine(Engine):
     def _pack(self, spectra: Tensor) -> Array:
         return pack(spectra)
 
-    def _work(self) -> tuple[Array, Any]:
-        """Room for spectra, and for them once rounded."""
-        return _aligned(winograd.spectrum_shape(STRIP, self.channels)), None
+    def _work(self) -> tuple[Array, Array, Units | None]:
+        """Room for spectra, for the products' left side, and for that side's units."""
+        spectra = _aligned(winograd.spectrum_shape(STRIP, self.channels))
+        return spectra, spectra, None
 
     def _advance(
         self, image: Tensor, valid: Array, needed: Window, state: tuple[Tensor, ...]
@@ -136,10 +137,10 @@ class Int16Engine(WinogradEngine):
         packed, self.units = quantise_columns(spectra)
         return packed
 
-    def _work(self) -> tuple[Array, Any]:
-        shorts = _aligned(winograd.spectrum_shape(STRIP, self.channels), torch.int16)
-        units = _aligned(shorts.shape[:2]), self.units
-        return _aligned(winograd.spectrum_shape(1, self.channels)), (shorts, units)
+    def _work(self) -> tuple[Array, Array, Units | None]:
+        pairs = _aligned(winograd.spectrum_shape(STRIP, self.channels), torch.int16).view(np.int32)
+        units = _aligned(pairs.shape[:2]), self.units
+        return _aligned(winograd.spectrum_shape(1, self.channels)), pairs, units
 
 
 def _aligned(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Array:
@@ -156,21 +157,20 @@ def _sweep(
     state: tuple[tuple[Array, Array], tuple[Array, Array]],
     products: Array,
     spectra: Array,
-    rounded: tuple[Array, tuple[Array, Array]] | None,
+    left: Array,
+    units: Units | None,
 ) -> None:
     weights, depth, bias, edges = terms
     gates = np.empty((1, PATCH * PATCH, GATES), np.float32)
     for start in range(0, len(patches), STRIP):
         strip = patches[start : start + STRIP]
-        if rounded is None:
+        if units is None:
             winograd.analyse(image, state[0][0], strip, spectra)
-            matmul(spectra, weights, depth, None, products, len(strip))
         else:
-            shorts, units = rounded
             for p in range(len(strip)):
                 winograd.analyse(image, state[0][0], strip[p : p + 1], spectra)
-                quantise_row(spectra, 2 * weights.shape[2], shorts, units[0], p)
-            matmul(shorts.view(np.int32), weights, depth, units, products, len(strip))
+                quantise_row(spectra, 2 * weights.shape[2], left.view(np.int16), units[0], p)
+        matmul(left, weights, depth, units, products, len(strip))
         winograd.synthesise(products, bias, strip, valid, edges, state, gates)
 
 
@@ -221,6 +221,7 @@ def has_bfloat16() -> bool:
     return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
+ROUNDING_ENGINES: list[type[Engine]] = [BFloat16Engine, *[Int16Engine] * HAS_PAIRS]
 _racing = threading.Lock()
 
 
