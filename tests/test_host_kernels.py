@@ -1,13 +1,16 @@
-"""The kernels that fill slots and judge imagery, against the same in plain NumPy."""
+"""The kernels outside the networks, against the same in plain NumPy or SciPy."""
 
 import numpy as np
 import pytest
+from scipy.interpolate import LinearNDInterpolator
+from scipy.spatial import KDTree
 from scipy.special import logsumexp
 
 from xchm.errors import CubeError
 from xchm.imagery.coding import SCALE, Coding, mosaic
 from xchm.imagery.filling import fill_slot
-from xchm.uncertainty import familiarity
+from xchm.reference import canopy
+from xchm.uncertainty import correlation, familiarity
 
 BANDS, PASSES = ("B03", "B04", "B08"), [(2,), (0, 3), (1,)]
 ZERO, SOME = np.zeros(4), np.array([0.0, 1000, 1000, 0])
@@ -102,3 +105,35 @@ def test_rarity_is_the_mixtures_negative_log_density():
     white = (spectra.T - centres[:, None]) @ matrices
     expected = -logsumexp(peaks[:, None] - 0.5 * (white**2).sum(2), 0)
     np.testing.assert_allclose(known.rarity(spectra), expected)
+
+
+def test_errors_are_paired_as_a_list_of_all_pairs_would():
+    generator = np.random.default_rng(0)
+    positions, z = generator.integers(-400, 400, (900, 2)), generator.normal(size=900)
+    positions[:300] //= 40
+    positions[-100:] += 10**8
+    distances = np.abs(positions[:, None] - positions).sum(2)
+    edges = np.append(0, correlation._DISTANCES) + 0.5
+    pairs, products, squares = (
+        np.histogram(distances, edges, weights=np.outer(*factors))[0]
+        for factors in ((z**0, z**0), (z, z), (z**2, z**0))
+    )
+    found = correlation._products(z, positions)
+    np.testing.assert_array_equal(found[1], pairs)
+    np.testing.assert_allclose(found[0], products * pairs / squares, 1e-6)
+
+
+def test_the_terrain_is_triangulated_as_scipy_would():
+    generator = np.random.default_rng(0)
+    points = np.zeros(3000, canopy.RECORD)
+    points["down"], points["across"] = places = generator.integers(-20, 180, (2, 3000))
+    points["z"] = generator.uniform(0, 50, 3000)
+    wanted = (np.hypot(*(places - 60)) > 45) & (places[0] < 140)
+    ground = canopy._lowest(points[wanted], 0.5)
+    known = np.stack([ground["down"], ground["across"]], 1)
+    distance, nearest = KDTree(known).query(places.T)
+    expected = LinearNDInterpolator(known, ground["z"])(places.T)
+    expected = np.where(np.isnan(expected), ground["z"][nearest], expected)
+    found, near = canopy._terrain(ground, points), distance < canopy.REACH - 2
+    np.testing.assert_allclose(found[near], expected[near], atol=1e-9)
+    assert np.isnan(found[distance > canopy.REACH]).all()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 import numpy as np
 
 from xchm.reference.las import BUILDING, GROUND
@@ -48,21 +50,24 @@ def _lowest(points: np.ndarray, cell: float) -> np.ndarray:
 
 def _terrain(ground: np.ndarray, points: np.ndarray) -> np.ndarray:
     """Triangulated, and beyond the triangles the nearest ground; NaN if that is out of reach."""
-    from scipy.interpolate import LinearNDInterpolator
     from scipy.ndimage import map_coordinates
-    from scipy.spatial import KDTree, QhullError
+    from scipy.spatial import Delaunay, KDTree, QhullError
+
+    from xchm.reference.triangles import draw
 
     known = np.stack([ground["down"], ground["across"]], 1).astype(np.float64)
     wanted = np.stack([points["down"], points["across"]]) / _TERRAIN_STEP
     first = np.floor(wanted.min(1, keepdims=True))
     shape = (wanted.max(1) - first[:, 0]).astype(int) + 2
     # A raster of the terrain has far fewer nodes than the cloud has points.
-    nodes = (np.indices(shape).reshape(2, -1) + first).T * _TERRAIN_STEP
-    try:
-        surface = LinearNDInterpolator(known, ground["z"])(nodes)
-    except (QhullError, ValueError):  # Too few points, or all in a line.
-        surface = np.full(len(nodes), np.nan)
-    distance, nearest = KDTree(known).query(nodes)
-    surface = np.where(np.isnan(surface), ground["z"][nearest], surface)
-    surface[distance > REACH] = np.nan
-    return map_coordinates(surface.reshape(shape), wanted - first, order=1)
+    surface, sides = np.full(shape, np.nan), np.full(shape, np.inf)
+    with suppress(QhullError, ValueError):  # Too few points, or all in a line.
+        places, triangles = known / _TERRAIN_STEP - first.T, Delaunay(known).simplices
+        draw(places, ground["z"].astype(np.float64), triangles, surface, sides)
+    # A node in a small triangle has ground within reach.
+    if (doubtful := sides * _TERRAIN_STEP > REACH).any():
+        nodes = (np.argwhere(doubtful) + first.T) * _TERRAIN_STEP
+        distance, nearest = KDTree(known).query(nodes)
+        found = np.where(np.isnan(surface[doubtful]), ground["z"][nearest], surface[doubtful])
+        surface[doubtful] = np.where(distance > REACH, np.nan, found)
+    return map_coordinates(surface, wanted - first, order=1)

@@ -7,6 +7,7 @@ last cloud that touches it has been read.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -18,7 +19,15 @@ from xchm.errors import LabelError
 from xchm.grid import Grid, Window, window_shape
 from xchm.options import OPTIONS
 from xchm.reference.canopy import REACH, RECORD, above_ground, highest
-from xchm.reference.labels import Labels, Place, block_quantile, no_overlap, places_in, tile_at
+from xchm.reference.labels import (
+    MOST_THREADS,
+    Labels,
+    Place,
+    block_quantile,
+    no_overlap,
+    places_in,
+    tile_at,
+)
 from xchm.reference.las import GROUND, Cloud, Returns
 from xchm.reference.points import Scattered, pixel_positions
 from xchm.reference.reading import Reading
@@ -30,6 +39,7 @@ _POINTS_A_CELL = 2.5  # Fewer would leave many cells empty.
 
 
 def cloud_labels(clouds: Sequence[Cloud], grid: Grid, reading: Reading) -> Labels:
+    from dask.system import CPU_COUNT
     from tqdm.auto import tqdm
 
     if not metres_only(grid.crs):
@@ -48,22 +58,29 @@ def cloud_labels(clouds: Sequence[Cloud], grid: Grid, reading: Reading) -> Label
         tqdm(
             None, "Reading points", total, unit="", unit_scale=True, disable=quiet, delay=2
         ) as bar,
+        ThreadPoolExecutor(min(CPU_COUNT, MOST_THREADS), "xchm-points") as pool,
     ):
         tiles = _Tiles(Path(folder), grid, side)
+
+        def finish(place: Place) -> tuple[int, tuple[np.ndarray, ...] | None]:
+            points, window = tiles.take(place), tile_at(place, grid, side)
+            if (heights := above_ground(points)) is None:
+                return len(points), None
+            return len(points), _pixels(points, gauge(heights), window, grid, cell, reading)
+
         for cloud in windows:
             for returns in cloud.chunks():
                 tiles.add(returns, cloud)
                 bar.update(len(returns.x))
             # The last cloud also takes what a header with stale bounds left behind.
             done = [p for p in tiles.waiting() if last_reader.get(p) is cloud]
-            for place in tiles.waiting() if cloud is next(reversed(windows)) else done:
-                points = tiles.take(place)
-                sorted_points += len(points)
-                if (heights := above_ground(points)) is None:
-                    groundless += len(points)
+            ready = tiles.waiting() if cloud is next(reversed(windows)) else done
+            for count, found in pool.map(finish, ready):
+                sorted_points += count
+                if found is None:
+                    groundless += count
                 else:
-                    window = tile_at(place, grid, side)
-                    pixels.append(_pixels(points, gauge(heights), window, grid, cell, reading))
+                    pixels.append(found)
     if groundless > sorted_points / 2:
         raise LabelError(
             "The point cloud holds elevations, and no points are classed as ground (class 2). "

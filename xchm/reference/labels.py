@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -14,6 +15,7 @@ from xchm.grid import Bounds, Grid, Window, window_shape
 
 SIDE = 256  # Of the tiles that labels are found in.
 LEAST_COVER = 0.5
+MOST_THREADS = 8  # Each holds a tile's share of the reference.
 
 Place = tuple[int, int]
 
@@ -45,12 +47,17 @@ class Labels:
 
     def tiles(self) -> Iterator[tuple[Window, np.ndarray]]:
         """Those that hold a label; there is at least one."""
-        empty = True
-        for place in sorted(self.places):
-            window = tile_at(place, self.grid)
-            if np.isfinite(values := self.read(window)).any():
-                empty = False
-                yield window, values
+        from dask.system import CPU_COUNT
+
+        windows = [tile_at(place, self.grid) for place in sorted(self.places)]
+        threads, empty = min(CPU_COUNT, MOST_THREADS), True
+        with ThreadPoolExecutor(threads, "xchm-labels") as pool:
+            for start in range(0, len(windows), 4 * threads):
+                some = windows[start : start + 4 * threads]
+                for window, values in zip(some, pool.map(self.read, some), strict=True):
+                    if np.isfinite(values).any():
+                        empty = False
+                        yield window, values
         if empty:
             raise LabelError(
                 "The reference is missing (NaN or nodata) wherever it overlaps the cube. Check its "

@@ -84,20 +84,16 @@ def fit_correlation(
 
 def _products(z: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, ...]:
     """By distance: the pairs' correlation times their number, that number, and the distance."""
-    from scipy.spatial import KDTree
+    from xchm.uncertainty.neighbours import sums_within
 
     some = np.random.default_rng(0).permutation(len(z))[:_MOST_ANCHORS]
-    anchors, tree, edges = (
-        KDTree(positions[some]),
-        KDTree(positions),
-        np.append(0, _DISTANCES) + 0.5,
-    )
-    weights = (None, None), (z[some], z), (z[some] ** 2, None), (None, z**2)
-    pairs, products, *squares = (
-        anchors.count_neighbors(tree, edges, p=1, weights=w, cumulative=False)[1:] for w in weights
-    )
+    radii, powers = np.append(0, _DISTANCES).astype(np.int64), z[:, None] ** np.arange(3)
+    rings = np.diff(sums_within(positions, powers, positions[some], radii), axis=0)
+    # Each power of an anchor's error, with the power of its neighbours' that makes a square.
+    squares = np.einsum("rak,ak->kr", rings, powers[some, ::-1])
+    pairs, edges = rings[..., 0].sum(1), radii + 0.5
     return (
-        2 * products * pairs / np.add(*squares).clip(min=1e-9),
+        2 * squares[1] * pairs / (squares[0] + squares[2]).clip(min=1e-9),
         pairs,
         (edges[:-1] + edges[1:]) / 2,
     )
