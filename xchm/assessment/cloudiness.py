@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, Literal
+from uuid import uuid4
 
 import numpy as np
 import xarray as xr
 
 from xchm.errors import CubeError
-from xchm.imagery.cube import inspect
-from xchm.imagery.prepare import prepare
+from xchm.imagery.cube import Cube, inspect
+from xchm.imagery.prepare import prepare_cube
 from xchm.imagery.slots import rank_passes, split_periods
 from xchm.mapping.matching import check_match
 from xchm.mapping.predict import find_model
@@ -20,6 +22,7 @@ from xchm.model import Model
 
 DETECTOR_BANDS = "B01", "B02", "B04", "B05", "B08", "B8A", "B09", "B10", "B11", "B12"
 _DETECTOR_METRES = 60  # Three of its bands are no finer.
+_CHUNK = 2048
 # From each layer's values to per cent, in order of preference.
 _PERCENT: dict[str, Callable[[Any], Any]] = {
     "SCL": lambda classes: (100 * classes.isin([8, 9, 10])).where(classes > 0),
@@ -51,14 +54,14 @@ def cloud_cover(
     """
     given = inspect(data)
     on_dask = any(layer.chunks for layer in given.layers.values())
-    # On Dask, only the layers that are used get decoded.
-    cube = inspect(prepared := prepare(data if on_dask else data.chunk("auto")))
     spec = None if model is None else find_model(model).spec
     if spec:
-        check_match(cube, spec)
-    percent = _percent(prepared, cube.level, cube.resolution).astype(np.float32)
+        check_match(given, spec)
     # Bands share their gaps but for a swath's last pixels, so one stands for all.
-    seen = prepared[(spec.bands if spec else cube.bands)[0]].notnull()
+    band = (spec.bands if spec else given.bands)[0]
+    cube = inspect(prepared := prepare_cube(given if on_dask else _on_dask(given, band)))
+    percent = _percent(prepared, cube.level, cube.resolution).astype(np.float32)
+    seen = prepared[band].notnull()
     layers = {}
     for year, passes in split_periods(cube.passes, period or (None if spec else "all")).items():
         slots = rank_passes(passes, spec.slots) if spec else [[found.steps] for found in passes]
@@ -69,6 +72,14 @@ def cloud_cover(
     result = result.reset_coords(drop=True).assign_coords(cube.grid.coords()).rename("cloud_cover")
     result.attrs = {"long_name": "cloud cover", "units": "%", "grid_mapping": "spatial_ref"}
     return (result if on_dask else result.compute()).isel(given.flips)
+
+
+def _on_dask(cube: Cube, band: str) -> Cube:
+    """So that a step at a time is decoded. Dask copies an array, so it gets only those in use."""
+    used = {cube.bands[0], band, *([n for n in _PERCENT if n in cube.layers][:1] or DETECTOR_BANDS)}
+    chunks = {"time": 1, "y": _CHUNK, "x": _CHUNK}
+    layers = {n: v.chunk(chunks, name=uuid4().hex) for n, v in cube.layers.items() if n in used}
+    return replace(cube, layers=layers)
 
 
 def _mean(percent: xr.DataArray, seen: xr.DataArray, slots: list[list[int]]) -> xr.DataArray:

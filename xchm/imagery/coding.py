@@ -45,7 +45,9 @@ class Coding:
         gain, undo, nodata, least, _ = self.terms(values.dtype, band, step)
         numbers = np.multiply(values, gain, dtype=np.float64)
         numbers += undo
-        numbers[is_missing(numbers, values, nodata, least)] = np.nan
+        low, high = (f.reduce(numbers, None, initial=1) for f in (np.fmin, np.fmax))
+        if low < 1 or high >= _SATURATED or band in self.nodata:  # Else only NaN is missing.
+            numbers[is_missing(numbers, values, nodata, least)] = np.nan
         return numbers
 
     def decode(self, values: np.ndarray, band: str, step: int) -> np.ndarray:

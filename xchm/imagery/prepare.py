@@ -57,7 +57,10 @@ def prepare(
     >>> list(cube[["B08", "B04"]].rename(B04="red").chm.prepare())
     ['B04', 'B08']
     """
-    cube = inspect(data, items, offset, level)
+    return prepare_cube(inspect(data, items, offset, level))
+
+
+def prepare_cube(cube: Cube) -> xr.Dataset:
     facts = {"processing_level": cube.level, SIMULATED: int(cube.simulated), **cube.provenance}
     layers = {name: _layer(cube, name) for name in cube.layers}
     return prepared_dataset(layers, cube.passes, cube.grid, facts)

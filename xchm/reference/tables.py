@@ -20,7 +20,8 @@ TEXTS = (".csv", ".tsv", ".txt")
 LARGEST_FILE = 256 * 2**20
 _TITLE_ROWS = 50
 _MISSING = {"", "na", "n/a", "n.a.", "#n/a", "nan", "null", "none", "nd", "-", "–", "—", "--", "?"}
-_THOUSANDS_OR_DECIMALS = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
+_THOUSANDS_OR_DECIMALS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_SPACING = re.compile("[\\s'\u2019°]")
 
 Rows = Iterable[Sequence[Any]]
 
@@ -101,16 +102,15 @@ def to_numbers(table: pd.DataFrame) -> list[np.ndarray]:
     proven = [_decimal_marks(text) for text in texts]
     numbers = []
     for column, text, own in zip(columns, texts, proven, strict=True):
-        marks = own or set().union(*proven) or {"."}
-        doubtful = text[text.str.fullmatch(_THOUSANDS_OR_DECIMALS)]
+        unproven = {".", ","} - (own or set().union(*proven) or {"."})
+        # Here and below, a cheap test spares most cells the patterns.
+        doubtful = [c[-4:-3] in unproven and _is_doubtful(c) for c in text.tolist()]
         _refuse(
-            column[doubtful.index[~doubtful.str[-4].isin(marks)]],
+            column[text.index[np.array(doubtful, bool)]],
             "which may have a decimal mark or a thousands separator. Save the numbers plain",
         )
-        # The last mark is the decimal one, unless it occurs twice.
-        plain = text.str.replace(r"^([+-]?\d{1,3}([.,])\d{3}(?:\2\d{3})+)$", _no_marks, regex=True)
-        plain = plain.str.replace(r"[.,](?=\d{3}[.,])", "", regex=True).str.replace(",", ".")
-        parsed = pd.to_numeric(plain, errors="coerce")
+        plain = [_plain(c) if "," in c or c.count(".") > 1 else c for c in text.tolist()]
+        parsed = pd.to_numeric(pd.Series(plain, text.index, object), errors="coerce")
         _refuse(
             column[parsed.index[parsed.isna()]], "which is no number. Correct or empty the cell"
         )
@@ -119,22 +119,37 @@ def to_numbers(table: pd.DataFrame) -> list[np.ndarray]:
     return numbers
 
 
-def _no_marks(match: re.Match[str]) -> str:
-    return match[1].replace(match[2], "")
+def _is_doubtful(cell: str) -> bool:
+    return bool(_THOUSANDS_OR_DECIMALS.fullmatch(cell))
+
+
+def _plain(cell: str) -> str:
+    """The last mark is the decimal one, unless it occurs twice.
+
+    >>> _plain("1.234,5"), _plain("1,234,567")
+    ('1234.5', '1234567')
+    """
+    if grouped := re.fullmatch(r"[+-]?\d{1,3}([.,])\d{3}(?:\1\d{3})+", cell):
+        return cell.replace(grouped[1], "")
+    return re.sub(r"[.,](?=\d{3}[.,])", "", cell).replace(",", ".")
 
 
 def _typed(column: pd.Series) -> pd.Series:
     """The cells that hold text, without spacing."""
     if pd.api.types.is_numeric_dtype(column):
         return pd.Series([], dtype=object)
-    text = column[[isinstance(cell, str) for cell in column]].astype(object)
-    text = text[~text.str.strip().str.lower().isin(_MISSING)]
-    return text.str.replace("[\\s'\u2019°]", "", regex=True).str.replace("\u2212", "-")
+    typed = [isinstance(c, str) and c.strip().lower() not in _MISSING for c in column.tolist()]
+    text = column[np.array(typed, bool)].astype(object)
+    if _SPACING.search(whole := "".join(text.tolist())) or "\u2212" in whole:
+        return text.str.replace(_SPACING, "", regex=True).str.replace("\u2212", "-")
+    return text
 
 
 def _decimal_marks(text: pd.Series) -> set[str]:
-    clear = text[~text.str.fullmatch(_THOUSANDS_OR_DECIMALS).astype(bool)]
-    return {mark for mark in ".," if clear.str.fullmatch(rf"[^{mark}]*[{mark}]\d+").any()}
+    def proves(mark: str, cell: str) -> bool:
+        return not _is_doubtful(cell) and bool(re.fullmatch(rf"[^{mark}]*[{mark}]\d+", cell))
+
+    return {mark for mark in ".," if any(proves(mark, c) for c in text.tolist() if mark in c)}
 
 
 def _refuse(cells: pd.Series, problem: str) -> None:
