@@ -4,10 +4,8 @@ python -m benchmarks.scale graph | growth | peak | workers
 """
 
 import json
-import multiprocessing
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from functools import partial
 from itertools import product
@@ -18,21 +16,9 @@ import dask
 import xarray as xr
 
 import xchm
+from benchmarks.processes import alone
 
 _KINDS = ("open_stac", "open_stac over HTTP", "Zarr", "masked Zarr")
-
-
-def alone(function, *arguments):
-    """The result and the peak resident MB of a call in a new process."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measured, function, *arguments).result()
-
-
-def _measured(function, *arguments):
-    xchm.set_options(progress=False)
-    result = function(*arguments)
-    status = Path("/proc/self/status").read_text()
-    return result, round(int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6)
 
 
 def save_inputs(folder, items, members):
