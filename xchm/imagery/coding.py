@@ -46,7 +46,8 @@ class Coding:
         numbers = np.multiply(values, gain, dtype=np.float64)
         numbers += undo
         low, high = (f.reduce(numbers, None, initial=1) for f in (np.fmin, np.fmax))
-        if low < 1 or high >= _SATURATED or band in self.nodata:  # Else only NaN is missing.
+        # Most images have nothing missing but their NaNs.
+        if low < (least or _LOWEST) or high >= _SATURATED or band in self.nodata:
             numbers[is_missing(numbers, values, nodata, least)] = np.nan
         return numbers
 
@@ -96,7 +97,7 @@ class Coding:
 def is_missing(numbers: Any, values: Any, nodata: float, least: float) -> Any:
     """Of a file's numbers and the values that they came from: arrays, or scalars in a kernel."""
     impossible = (numbers < _LOWEST) | (numbers == _SATURATED) | (numbers == _INFINITY)
-    return impossible | (np.abs(numbers) < least) | (values == nodata)
+    return impossible | ((-least < numbers) & (numbers < least)) | (values == nodata)
 
 
 def is_ordinary(number: Any, offset: float, gain: float) -> bool:
