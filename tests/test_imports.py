@@ -4,6 +4,7 @@ import ast
 import inspect
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -40,9 +41,11 @@ def test_the_verbs_leave_the_heavy_libraries_for_their_call():
     assert not imported_by("from xchm import *; predict.__doc__") & HEAVY
 
 
-def test_the_networks_need_only_pytorch():
+def test_the_networks_need_only_pytorch_and_triton():
     folder = Path(xchm.__file__).parent / "networks"
-    names = {path.stem for path in folder.glob("*.py")} - {"__init__", "architectures"}
+    paths = [*folder.glob("*.py"), *(folder.glob("cuda/*.py") if find_spec("triton") else [])]
+    names = {".".join(path.relative_to(folder).with_suffix("").parts) for path in paths}
+    names.remove("architectures")
     absent = HEAVY - {"torch"} | {"msgspec", "pandas", "wrapt", "xarray"}
     modules = imported_by(
         f"import sys; sys.modules.update(dict.fromkeys({absent}))\n"
