@@ -24,6 +24,7 @@ from tests.servers import wait_for
 from xchm import AssetError, StoreError
 from xchm.mapping import graph
 from xchm.mapping.storage.folder import Folder
+from xchm.mapping.storage.journal import Journal
 
 
 class Crash(BaseException):
@@ -184,6 +185,18 @@ def test_two_runs_of_one_job_at_once_give_its_map(archive, tmp_path):
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(run, range(2)))
+    assert_same_map(xchm.open_map(tmp_path / "map.zarr").compute(), archive.map)
+
+
+def test_a_run_whose_folder_goes_as_its_twin_finishes_succeeds(archive, tmp_path, monkeypatch):
+    finish = Journal.finish
+
+    def overtaken(*arguments):
+        finish(*arguments)
+        raise FileExistsError
+
+    monkeypatch.setattr(Journal, "finish", overtaken)
+    archive.map.chm.to_zarr(tmp_path / "map.zarr")
     assert_same_map(xchm.open_map(tmp_path / "map.zarr").compute(), archive.map)
 
 

@@ -84,7 +84,8 @@ def write_map(folder: Folder, layout: Layout, overwrite: bool, assume_same: bool
             if journal.pending(layout):
                 raise StoreError(f"Tiles are missing from {folder}. Repeat the call to add them.")
         journal.finish(layout, small_files)
-    except (StoreError, FileNotFoundError):
+    # Path.mkdir(exist_ok=True) raises FileExistsError if its folder is removed meanwhile.
+    except (StoreError, FileNotFoundError, FileExistsError):
         if find_journals(folder) or _finished_job(folder) != (journal.id, entry.skipped):
             raise  # Else a second run of this job has finished it.
     return True
