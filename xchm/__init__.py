@@ -31,6 +31,8 @@ _NAMES = {
     "reference.rasterize": "rasterize",
     "training.calibrate": "calibrate",
     "training.fit": "fit",
+    "training.plots.compare": "compare_methods",
+    "training.plots.fit": "fit_plots",
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
 
@@ -58,6 +60,8 @@ if TYPE_CHECKING:
     from xchm.reference.rasterize import rasterize
     from xchm.training.calibrate import calibrate
     from xchm.training.fit import fit
+    from xchm.training.plots.compare import compare_methods
+    from xchm.training.plots.fit import fit_plots
 else:
 
     def __getattr__(name: str) -> object:
@@ -81,9 +85,11 @@ __all__ = [
     "calibrate",
     "change",
     "cloud_cover",
+    "compare_methods",
     "epistemic_ratio",
     "error_by",
     "fit",
+    "fit_plots",
     "interval",
     "open_map",
     "open_stac",

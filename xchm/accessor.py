@@ -39,6 +39,8 @@ class Accessor:
     prepare = _Bound(lambda: xchm.prepare)
     rasterize = _Bound(lambda: xchm.rasterize)
     fit = _Bound(lambda: xchm.fit)
+    fit_plots = _Bound(lambda: xchm.fit_plots)
+    compare_methods = _Bound(lambda: xchm.compare_methods)
     calibrate = _Bound(lambda: xchm.calibrate)
     predict = _Bound(lambda: xchm.predict)
     plan = _Bound(lambda: xchm.plan)

@@ -19,7 +19,13 @@ _COPIED = "Conventions", "source", "xchm_format", SIMULATED, LANDSCAPE
 
 
 def change(
-    data: xr.Dataset, /, earlier: xr.Dataset, *, alpha: float = 0.05, correlation: float = 0.0
+    data: xr.Dataset,
+    /,
+    earlier: xr.Dataset,
+    *,
+    alpha: float = 0.05,
+    correlation: float = 0.0,
+    target: str | None = None,
 ) -> xr.Dataset:
     """This map less an ``earlier`` one, lazily, where both are mapped.
 
@@ -39,7 +45,7 @@ def change(
     check_level(alpha, "alpha")
     if not 0 <= correlation < 1:
         raise XchmError(f"correlation= must be at least 0 and under 1; got {correlation}.")
-    new, old = View.of(data, "change", years=True), View.of(earlier, "change")
+    new, old = View.of(data, "change", target, years=True), View.of(earlier, "change", target)
     _check_alike(new, old)
     now, then = _shared(new, old)
     name, dims = new.name, now[new.name].dims

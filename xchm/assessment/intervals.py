@@ -7,19 +7,22 @@ from functools import partial
 import numpy as np
 import xarray as xr
 
-from xchm.assessment.view import target_of
+from xchm.assessment.view import one_target
 from xchm.errors import XchmError
 from xchm.mapping.record import ErrorRecord
 
 
-def interval(data: xr.Dataset | xr.DataArray, level: float = 0.9) -> xr.Dataset:
+def interval(
+    data: xr.Dataset | xr.DataArray, level: float = 0.9, *, target: str | None = None
+) -> xr.Dataset:
     """``lower`` and ``upper`` bounds that should hold the true value of ``level`` of the pixels.
 
     They follow the errors that the model made on held-out blocks, which are more skewed and
-    heavy-tailed than a Gaussian's.
+    heavy-tailed than a Gaussian's. Here and in the other verbs, ``target`` picks one of several.
     """
     check_level(level)
-    name = target_of(data, "interval")
+    data = one_target(data, "interval", target)
+    name = data.attrs["target"]
     estimate, deviation = data[name], data["variance"] ** 0.5
     kept = {key: value for key, value in estimate.attrs.items() if key in ("units", "grid_mapping")}
     residuals = ErrorRecord.from_attrs(data.attrs).calibration.residuals

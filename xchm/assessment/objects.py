@@ -28,6 +28,7 @@ def score_objects(
     *,
     classes: Any = None,
     include_seen: bool = False,
+    target: str | None = None,
     **reading: Any,
 ) -> xr.Dataset:
     """How often a polygon's mapped mean falls in the class of its reference's mean.
@@ -49,7 +50,7 @@ def score_objects(
     """
     from xchm.assessment.weighing import weigh
 
-    view = View.of(data, "score_objects")
+    view = View.of(data, "score_objects", target)
     default = _HEIGHT_CLASSES if view.name == "height" else 4
     binning = Binning.of(default if classes is None else classes, "classes")
     zones = Zones.of(polygons, view.grid, None)

@@ -46,6 +46,7 @@ def report(
     title: str | None = None,
     overwrite: bool = False,
     include_seen: bool = False,
+    target: str | None = None,
     **reading: Any,
 ) -> Path:
     """Write a self-contained HTML file about a map. A lazy map is computed once.
@@ -61,7 +62,7 @@ def report(
     stands
         Up to 5,000 polygons, as for `zonal`, for a table of their means.
     """
-    view = View.of(data, "report", years=reference is None and stands is None)
+    view = View.of(data, "report", target, years=reference is None and stands is None)
     if reference is None and (dem is not None or clouds is not None or reading):
         raise XchmError("Errors by terrain or cloud need a reference to compare with. Pass one.")
     zones = None if stands is None else Zones.of(stands, view.grid, None)

@@ -20,6 +20,7 @@ def score(
     *,
     classes: Any = None,
     include_seen: bool = False,
+    target: str | None = None,
     **reading: Any,
 ) -> xr.Dataset:
     """Accuracy, and how well the error bars hold.
@@ -41,7 +42,7 @@ def score(
     ``ece_uncalibrated``, and more that docs/assessment.md lists. They are scalars, or lie along
     ``bin`` for classes.
     """
-    view = View.of(data, "score")
+    view = View.of(data, "score", target)
     keys = tables.sigma_keys(view) if classes is None else {"": tables.class_key(view, classes)}
     comparison = Comparison.of(view, reference, include_seen, reading)
     tallies = comparison.tally(keys)
@@ -57,6 +58,7 @@ def reliability(
     *,
     bins: Any = tables.SIGMA_BINS,
     include_seen: bool = False,
+    target: str | None = None,
     **reading: Any,
 ) -> xr.Dataset:
     """The error in bins of predicted σ, before and after calibration: the paper's Fig. 7.
@@ -64,7 +66,7 @@ def reliability(
     Where σ is right, it equals ``rmse``. Also gives the ``coverage`` of each interval ``level``.
     ``bins`` is a number or edges, and the other arguments are those of `score`.
     """
-    view = View.of(data, "reliability")
+    view = View.of(data, "reliability", target)
     keys = tables.sigma_keys(view, bins)
     comparison = Comparison.of(view, reference, include_seen, reading)
     return tables.reliability(comparison, keys, comparison.tally(keys))
@@ -78,6 +80,7 @@ def error_by(
     *,
     bins: Any = None,
     include_seen: bool = False,
+    target: str | None = None,
     **reading: Any,
 ) -> xr.Dataset:
     """The ``count``, the scores and the predicted ``sigma`` in bins of a raster: Fig. 8.
@@ -92,18 +95,24 @@ def error_by(
 
     The other arguments are those of `score`.
     """
-    view = View.of(data, "error_by")
+    view = View.of(data, "error_by", target)
     key = covariate(view, by, bins)
     comparison = Comparison.of(view, reference, include_seen, reading)
     return tables.binned(comparison, key, comparison.tally({"": key})[""])
 
 
 def scatter(
-    data: xr.Dataset, /, reference: Reference, *, include_seen: bool = False, **reading: Any
+    data: xr.Dataset,
+    /,
+    reference: Reference,
+    *,
+    include_seen: bool = False,
+    target: str | None = None,
+    **reading: Any,
 ) -> xr.Dataset:
     """The ``count`` of pixels by ``reference`` and ``estimate``: the paper's Fig. 6.
 
     The arguments are those of `score`.
     """
-    comparison = Comparison.of(View.of(data, "scatter"), reference, include_seen, reading)
+    comparison = Comparison.of(View.of(data, "scatter", target), reference, include_seen, reading)
     return tables.scatter(comparison, comparison.tally({}, pairs=True)[PAIRS])

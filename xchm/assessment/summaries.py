@@ -21,7 +21,7 @@ _PARTS = "aleatoric", "epistemic"
 _RATIO_EDGES = np.array([0, *10 ** (np.arange(-40, 21) / 10), np.inf])
 
 
-def summary(data: xr.Dataset, /) -> xr.Dataset:
+def summary(data: xr.Dataset, /, *, target: str | None = None) -> xr.Dataset:
     """The map in a few numbers, for each year if it has years: the paper's Fig. 10.
 
     Returns
@@ -29,7 +29,7 @@ def summary(data: xr.Dataset, /) -> xr.Dataset:
     The ``count`` of mapped pixels, and over those the ``mean`` and ``quantiles`` of the target,
     the mean ``sigma``, ``aleatoric`` and ``epistemic`` variance, and the ``unfamiliar`` share.
     """
-    view = View.of(data, "summary", years=True)
+    view = View.of(data, "summary", target, years=True)
     parts = [name for name in _PARTS if name in view.data]
 
     def tally(estimate: Any, variance: Any, flag: Any, *others: Any) -> Tally:

@@ -15,7 +15,32 @@ from xchm.imagery.metadata import LANDSCAPE, SIMULATED
 from xchm.mapping.record import ErrorRecord
 
 
-def target_of(data: Any, verb: str) -> str:
+def targets_of(data: Any) -> list[str]:
+    """Those that a map of several still holds."""
+    names = str(data.attrs.get("targets", "")).split() if isinstance(data, xr.Dataset) else []
+    return [name for name in names if {name, f"{name}_variance"} <= data.keys()]
+
+
+def one_target(data: Any, verb: str, target: str | None) -> Any:
+    """The map as a model of this target alone would have made it."""
+    names = targets_of(data) or [_target_of(data, verb)]
+    if target not in names and (target is not None or len(names) > 1):
+        raise XchmError(f"{verb} takes one of the map's {names}. Name it with target=.")
+    if "targets" not in data.attrs:
+        return data
+    name = target or names[0]
+    own = {key.removeprefix(f"{name}."): value for key, value in data.attrs.items()}
+    data = data.drop_vars(
+        [other + end for other in set(names) - {name} for end in ("", "_variance")]
+    )
+    data = data.rename({f"{name}_variance": "variance"})
+    data.attrs = {k: v for k, v in own.items() if "." not in k and k != "targets"} | {
+        "target": name
+    }
+    return data
+
+
+def _target_of(data: Any, verb: str) -> str:
     name = data.attrs.get("target") if isinstance(data, xr.Dataset) else None
     if not name or not {name, "variance"} <= data.keys() or "residual_quantiles" not in data.attrs:
         raise XchmError(f"{verb} needs a whole map from predict or open_map, with its attributes.")
@@ -31,8 +56,9 @@ class View:
     name: str
 
     @classmethod
-    def of(cls, data: Any, verb: str, years: bool = False) -> View:
-        name = target_of(data, verb)
+    def of(cls, data: Any, verb: str, target: str | None = None, years: bool = False) -> View:
+        data = one_target(data, verb, target)
+        name = str(data.attrs["target"])
         data, grid, _ = located(data, "map")
         allowed = ["y", "x", *["year"] * years]
         others = [dim for dim in data[name].dims if dim not in allowed]

@@ -21,7 +21,13 @@ COLUMNS = "mean", "std_error", "lower", "upper", "mapped", "unfamiliar"
 
 
 def zonal(
-    data: xr.Dataset, /, polygons: Any, *, level: float = 0.9, layer: str | None = None
+    data: xr.Dataset,
+    /,
+    polygons: Any,
+    *,
+    level: float = 0.9,
+    layer: str | None = None,
+    target: str | None = None,
 ) -> GeoDataFrame:
     """Each polygon's mean, with an interval that allows for spatially correlated error.
 
@@ -42,7 +48,7 @@ def zonal(
     share of the polygon that is ``mapped``, and the share of that which is ``unfamiliar``.
     """
     check_level(level)
-    view = View.of(data, "zonal")
+    view = View.of(data, "zonal", target)
     zones = Zones.of(polygons, view.grid, layer)
     if taken := [name for name in zones.table.columns if str(name).lower() in COLUMNS]:
         raise XchmError(

@@ -11,12 +11,13 @@ from xchm.cli.arguments import as_flags, make_parser
 from xchm.errors import LabelError, XchmError
 
 INTERRUPTED = 130
+_MODULES = {"calibrate": "fit", "fit-plots": "plots", "compare-methods": "plots"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = make_parser().parse_args(arguments)
     try:
-        module = "fit" if options.command == "calibrate" else options.command
+        module = _MODULES.get(options.command, options.command)
         import_module(f"xchm.cli.{module}").run(options)
     except (XchmError, OSError) as error:
         print(f"xchm: {as_flags(str(error), isinstance(error, LabelError))}", file=sys.stderr)

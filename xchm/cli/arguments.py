@@ -8,13 +8,14 @@ from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 
-from xchm.networks.dimensions import ARCHITECTURES
+from xchm.networks.dimensions import ARCHITECTURES, PLOT_METHODS
 
 _FLAGS = (
     "aggregate|architecture|assume_same|balance|bands|bbox|buffer|cache|ceiling|cell|chunks|"
     "collection|column|crs|dates|datetime|device|geometry|ids|include_seen|init|layer|level|"
     "max_steps|members|night|offset|overwrite|period|power_beams|precision|resolution|rh|"
-    "seed|sensitivity|skip|slack|split|target|units"
+    "seed|sensitivity|skip|slack|split|target|units|"
+    "hold_out|method|pretrained|site_column|size|skip_outside|targets"
 )
 
 
@@ -26,7 +27,7 @@ def as_flags(message: str, of_reference: bool = False) -> str:
     """
 
     def flag(found: re.Match[str]) -> str:
-        value = (found[2] or "").strip("[']").removeprefix("True").removeprefix("...")
+        value = re.sub(r"[\[\]',]", "", found[2] or "").removeprefix("True").removeprefix("...")
         names = {"dates": "slots", "crs": "reference-crs" if of_reference else "crs"}
         return f"--{names.get(found[1], found[1].replace('_', '-'))} {value}".strip()
 
@@ -43,7 +44,9 @@ def make_parser() -> ArgumentParser:
         ("demo", "Train and map on a simulated forest, offline.", _demo),
         ("fit", "Train a model on LiDAR, GEDI or plots. Repeat the command to resume it.", _fit),
         ("calibrate", "Give a model the error bars of new labels.", _calibrate),
-        ("predict", "Map a region. Repeat the command to resume it.", _predict),
+        ("fit-plots", "Train a model on a drone's orthophoto and field plots.", _fit_plots),
+        ("compare-methods", "Score the methods for field plots against each other.", _compare),
+        ("predict", "Map a region or an orthophoto. Repeat the command to resume it.", _predict),
         ("report", "Write an HTML file about a map and its errors.", _report),
         ("info", "Describe a model file or a map, finished or not.", _info),
     ):
@@ -108,6 +111,45 @@ def _reading(parser: ArgumentParser) -> Callable[..., object]:
     return add
 
 
+def _fit_plots(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-o", "--output", required=True, metavar="FILE", help="the model file to write")
+    _plots(parser)("--method", choices=PLOT_METHODS, help="(default: forest)")
+
+
+def _compare(parser: ArgumentParser) -> None:
+    parser.add_argument("-o", "--output", metavar="FOLDER", help="for the tables and the figure")
+    add = _plots(parser)
+    add("--methods", nargs="+", choices=PLOT_METHODS, help="(default: all)")
+    add("--site-column", metavar="COLUMN", help="the plots' sites (default: one an orthophoto)")
+    add("--hold-out", metavar="SITE", help="its name or number, or none (default: the last)")
+
+
+def _plots(parser: ArgumentParser) -> Callable[..., object]:
+    """What the commands for field plots share. It gives the way to add to the training options."""
+    add = parser.add_argument
+    add("ortho", nargs="+", help="GeoTIFF orthophotos, one a site")
+    add("--plots", required=True, metavar="FILE", help="a CSV, Excel or vector file")
+    add("--targets", required=True, nargs="+", metavar="COLUMN", help="or NAME=COLUMN")
+    add("--overwrite", action="store_true", help="replace the output")
+    add("-q", "--quiet", action="store_true", help="show no progress")
+    add = parser.add_argument_group("input", argument_default=SUPPRESS).add_argument
+    add("--size", type=float, metavar="M", help="a plot's side (default: the polygons', or 1)")
+    add("--bands", nargs="+", metavar="BAND", help="in the file's order, if it doesn't say")
+    add("--units", nargs="+", metavar="NAME=UNITS", help="if the columns' names don't say")
+    add("--reference-crs", metavar="CRS", help="the plots', if not the orthophoto's")
+    add("--layer", help="the plots' sheet or layer")
+    add("--skip-outside", action="store_true", help="leave out plots that no orthophoto shows")
+    add = parser.add_argument_group("training", argument_default=SUPPRESS).add_argument
+    add("--seed", type=int, help="(default: 0)")
+    add("--device", help="cpu, cuda or cuda:1 (default: a GPU, if there is one)")
+    add("--max-steps", type=int, metavar="N", help="networks: steps in each stage")
+    add("--unlabelled", type=int, metavar="N", help="networks: the most unlabelled tiles")
+    add("--trials", type=int, metavar="N", help="pseudolabel: runs of t-SNE (default: 10)")
+    add("--pretrained", metavar="FOLDER", help="pseudolabel: weights (default: the model hub)")
+    return add
+
+
 def _predict(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("-m", "--model", metavar="FILE", help="a path or URL (default: $XCHM_MODEL)")
@@ -129,6 +171,7 @@ def _report(parser: ArgumentParser) -> None:
     add("-o", "--output", default="report.html", metavar="FILE", help="(default: %(default)s)")
     add("--overwrite", action="store_true", help="replace that file")
     add("--title")
+    add("--target", help="of a map with several")
     add("--year", type=int, help="of a map with several")
     add("--dem", metavar="FILE", help="for the error by slope and aspect")
     add("--clouds", metavar="FILE", help="a cube (.zarr or .nc) or a raster of cloud cover")
@@ -148,7 +191,7 @@ def _imagery(parser: ArgumentParser) -> None:
         "--source",
         default="earth-search",
         help="earth-search (default), planetary-computer, cdse, a STAC API, catalogue or folder "
-        "of items, or a cube (.zarr or .nc)",
+        "of items, a cube (.zarr or .nc), or an orthophoto",
     )
     add("--collection", help="such as c1-l2a or l1c (default: sentinel-2-l2a)")
     add("--bbox", nargs=4, type=float, metavar=("W", "S", "E", "N"), help="the region in degrees")

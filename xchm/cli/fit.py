@@ -8,6 +8,7 @@ from typing import Any
 import xchm
 from xchm.cli.inputs import is_cube, open_imagery, reading_of, running
 from xchm.files import staged
+from xchm.mapping.predict import find_model
 from xchm.reference.opening import lonlat_bounds
 from xchm.training import recipe
 from xchm.training.plan import reading_for
@@ -23,7 +24,7 @@ def run(options: Namespace) -> None:
     reference = options.reference[0] if len(options.reference) == 1 else options.reference
     # Staged first, so that a file that can't be written is refused before the training.
     with staged(options.output, options.overwrite) as draft, running(options):
-        start = xchm.Model.load(options.init) if options.init else None
+        start = find_model(options.init) if options.init else None
         search: dict[str, Any] = {}
         if start:
             search |= {"bands": start.spec.bands, "resolution": start.spec.resolution}

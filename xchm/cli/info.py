@@ -44,7 +44,7 @@ def _summary(data: xr.Dataset) -> str:
         f"variables: {', '.join(map(str, data))}",
         f"grid: {grid.shape[0]:,} by {grid.shape[1]:,} px of {grid.pixel_width:g} m, in "
         f"{grid.crs and grid.crs.name}",
-        f"bounds: {', '.join(f'{edge:.0f}' for edge in grid.bounds)}",
+        f"bounds: {', '.join(f'{edge:.9g}' for edge in grid.bounds)}",
     ]
     if "year" in data.dims:
         lines.append(f"years: {', '.join(map(str, data['year'].values))}")

@@ -42,6 +42,15 @@ def open_imagery(options: Namespace, **defaults: Any) -> xr.Dataset:
     return xchm.prepare(cube, **coding) if any(v is not None for v in coding.values()) else cube
 
 
+def orthophoto(options: Namespace) -> Any:
+    flags = [name for name in (*_SEARCH, "offset", "level", "dry_run") if name != "bands"]
+    if given := [name for name in flags if getattr(options, name)]:
+        raise XchmError(f"--{given[0].replace('_', '-')} is for Sentinel-2, not an orthophoto.")
+    if options.source == "earth-search":
+        raise XchmError("This model maps an orthophoto. Name it with --source ortho.tif.")
+    return options.source
+
+
 def open_cube(path: str) -> xr.Dataset:
     try:
         return xr.open_dataset(path, chunks={})

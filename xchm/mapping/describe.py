@@ -9,13 +9,22 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from xchm.grid import Grid
 from xchm.imagery.metadata import SIMULATED
 from xchm.mapping.graph import Job
-from xchm.mapping.record import ErrorRecord
+from xchm.mapping.record import FOOTPRINT, ErrorRecord
 from xchm.mapping.tile import LAYERS
-from xchm.model import Model
+from xchm.model import Model, Target
+from xchm.model.plot_spec import PlotTarget
+from xchm.model.plots import PlotModel
 
 MAP_FORMAT = 1
+_FLAG = {
+    "long_name": "imagery unlike the training data",
+    "units": "1",
+    "flag_values": [0, 1],
+    "flag_meanings": "familiar_or_unmapped unfamiliar",
+}
 
 
 def describe(layers: Sequence[Any], job: Job) -> xr.Dataset:
@@ -23,41 +32,78 @@ def describe(layers: Sequence[Any], job: Job) -> xr.Dataset:
     cube, model, years = job.cube, job.model, job.years
     target = model.spec.target
     dims = ("year", "y", "x") if years else ("y", "x")
-    variables = {}
-    for values, (name, attrs) in zip(layers, _variable_attrs(model).items(), strict=True):
-        attrs = {key: value for key, value in attrs.items() if value is not None}
-        variables[name] = xr.Variable(dims, values, attrs | {"grid_mapping": "spatial_ref"})
+    variables = _variables(dims, layers, _layer_attrs(target))
     coords: dict[str, Any] = cube.grid.coords(cube.flips)
     if years:
         coords["year"] = ("year", np.array(years, np.int32), {"long_name": "calendar year"})
     ranked = {
         steps for ranking in job.windows.recipe.rankings for slot in ranking for steps in slot
     }
-    attrs = {
-        "Conventions": "CF-1.10",
+    attrs = _common_attrs(model, cube.simulated) | {
         "title": f"{target.name} from {'simulated ' * cube.simulated}Sentinel-2 time series",
-        "source": f"xchm {version('xchm')}",
         "references": "Alagialoglou et al. 2022, doi:10.1109/TGRS.2022.3171407",
         "time_coverage_start": f"{str(cube.passes[0].time)[:19]}Z",
         "time_coverage_end": f"{str(cube.passes[-1].time)[:19]}Z",
-        "xchm_format": MAP_FORMAT,
         "target": target.name,
-        "model_id": model.identity,
         "model_architecture": model.spec.architecture,
         "model_members": model.spec.members,
         "precision": "exact" if job.exact else "auto",
         "processing_level": cube.level,
-        "bands": " ".join(model.spec.bands),
         "dates": " ".join(str(p.time)[:10] for p in cube.passes if p.steps in ranked),
         **cube.provenance,
         **ErrorRecord.of(model.spec).to_attrs(),
     }
-    return xr.Dataset(variables, coords, attrs | ({SIMULATED: 1} if cube.simulated else {}))
+    return xr.Dataset(variables, coords, attrs)
 
 
-def _variable_attrs(model: Model) -> dict[str, dict[str, Any]]:
-    """In the order of `LAYERS`."""
-    target = model.spec.target
+def describe_plots(
+    layers: Sequence[Any], grid: Grid, model: PlotModel, simulated: bool
+) -> xr.Dataset:
+    """``layers`` are each target's estimate and variance, and then the flag."""
+    spec, several = model.spec, len(model.spec.targets) > 1
+    about: dict[str, dict[str, Any]] = {}
+    names = [target.name for target in spec.targets]
+    attrs = _common_attrs(model, simulated) | {
+        "title": f"{', '.join(names)} from {'a simulated' if simulated else 'a drone'} orthophoto",
+        "references": "Kröber et al. 2023, doi:10.1109/IGARSS52108.2023.10281513",
+        "targets" if several else "target": " ".join(names),
+        "model_architecture": spec.method,
+        "plot_size": spec.size,
+    }
+    for target in spec.targets:
+        variance = f"{target.name}_variance" if several else "variance"
+        about |= _target_attrs(target, variance, [variance, "unfamiliar"])
+        reading = {"target": target.name}
+        record = ErrorRecord(target.calibration, target.correlation, spec.trained_on, reading)
+        for key, value in record.to_attrs().items():
+            attrs[f"{target.name}.{key}" if several and key != FOOTPRINT else key] = value
+    variables = _variables(("y", "x"), layers, about | {"unfamiliar": _FLAG})
+    return xr.Dataset(variables, grid.coords(), attrs)
+
+
+def _common_attrs(model: Model, simulated: bool) -> dict[str, Any]:
+    return {
+        "Conventions": "CF-1.10",
+        "source": f"xchm {version('xchm')}",
+        "xchm_format": MAP_FORMAT,
+        "model_id": model.identity,
+        "bands": " ".join(model.spec.bands),
+    } | ({SIMULATED: 1} if simulated else {})
+
+
+def _variables(
+    dims: Sequence[str], layers: Sequence[Any], about: dict[str, dict[str, Any]]
+) -> dict[str, xr.Variable]:
+    variables = {}
+    for values, (name, attrs) in zip(layers, about.items(), strict=True):
+        attrs = {key: value for key, value in attrs.items() if value is not None}
+        variables[name] = xr.Variable(dims, values, attrs | {"grid_mapping": "spatial_ref"})
+    return variables
+
+
+def _target_attrs(
+    target: Target | PlotTarget, variance: str, companions: Sequence[str]
+) -> dict[str, dict[str, Any]]:
     name, units = target.name, target.units
     squared = units and (f"{units}2" if units.isalpha() else f"({units})^2")
     is_height = name == "height" and units == "m"
@@ -67,16 +113,19 @@ def _variable_attrs(model: Model) -> dict[str, dict[str, Any]]:
             "standard_name": "canopy_height" if is_height else None,
             "units": units,
             "valid_min": 0.0 if target.non_negative else None,
-            "ancillary_variables": " ".join(list(LAYERS)[1:]),
+            "ancillary_variables": " ".join(companions),
         },
-        "variance": {"long_name": f"calibrated variance of {name}", "units": squared},
+        variance: {"long_name": f"calibrated variance of {name}", "units": squared},
+    }
+
+
+def _layer_attrs(target: Target) -> dict[str, dict[str, Any]]:
+    """In the order of `LAYERS`."""
+    about = _target_attrs(target, "variance", list(LAYERS)[1:])
+    squared = about["variance"]["units"]
+    return about | {
         "aleatoric": {"long_name": "variance from noise in the data", "units": squared},
         "epistemic": {"long_name": "variance from the members' disagreement", "units": squared},
         "n_obs": {"long_name": "date slots with an observation", "units": "1"},
-        "unfamiliar": {
-            "long_name": "imagery unlike the training data",
-            "units": "1",
-            "flag_values": [0, 1],
-            "flag_meanings": "familiar_or_unmapped unfamiliar",
-        },
+        "unfamiliar": _FLAG,
     }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -67,7 +67,6 @@ class Job:
 
 def lazy_layers(job: Job) -> list[Any]:
     """`LAYERS` as Dask arrays ([year,] y, x), in the cube's own directions."""
-    import dask.array as da
     from dask.base import tokenize
     from dask.highlevelgraph import HighLevelGraph
     from dask.task_spec import DataNode, Task, TaskRef
@@ -78,23 +77,31 @@ def lazy_layers(job: Job) -> list[Any]:
     # As a key of its own, the model travels to each worker once, not with every task.
     model, name = f"xchm-model-{job.model.identity}", f"{TILE_TASK}-{token}"
     tasks: dict[Any, Any] = {**windows.graph, model: DataNode(model, job.model)}
-    places = []
     for place, tile in job.tiles():
-        key, read = (name, *place), windows.reader(tile.period, tile.window, tasks)
+        key, read = (name, *place[not job.years :]), windows.reader(tile.period, tile.window, tasks)
         tasks[key] = Task(key, map_tile, read, TaskRef(model), tile, job.device, job.half)
-        places.append(place)
     tiles = HighLevelGraph.from_collections(name, tasks, windows.sources)
+    sizes = tuple(tuple(span.stop - span.start for span in job.spans(axis)) for axis in (0, 1))
+    if job.years:
+        return pick_layers(tiles, name, ((1,) * len(job.years), *sizes), LAYERS, (None, *flips))
+    return pick_layers(tiles, name, sizes, LAYERS, flips)
 
-    skipped = 0 if job.years else 1
-    sizes = (tuple(span.stop - span.start for span in job.spans(axis)) for axis in (0, 1))
-    chunks = ((1,) * len(job.years), *sizes)[skipped:]
-    arrays = []
-    for index, layer in enumerate(LAYERS):
-        dtype = np.dtype(LAYERS[layer])
-        label, cut = f"{_LAYER_TASK}-{layer}-{token}", (index, None, *flips)
-        cut = cut if job.years else (index, *flips)
-        keys = (((label, *place[skipped:]), TaskRef((name, *place))) for place in places)
-        picks: dict[Any, Any] = {key: Task(key, _take, tile, cut, dtype) for key, tile in keys}
+
+def pick_layers(
+    tiles: Any, name: str, chunks: Any, dtypes: Mapping[str, str], cut: tuple[Any, ...]
+) -> list[Any]:
+    """A Dask array for each layer that the tasks called ``name`` give, indexed by ``cut``."""
+    import dask.array as da
+    from dask.highlevelgraph import HighLevelGraph
+    from dask.task_spec import Task, TaskRef
+
+    arrays, places = [], list(np.ndindex(*map(len, chunks)))
+    for index, (layer, dtype) in enumerate(dtypes.items()):
+        label = f"{_LAYER_TASK}-{layer}{name.removeprefix(TILE_TASK)}"
+        keys = (((label, *place), TaskRef((name, *place))) for place in places)
+        picks: Any = {
+            key: Task(key, _take, tile, (index, *cut), np.dtype(dtype)) for key, tile in keys
+        }
         graph = HighLevelGraph(
             {**tiles.layers, label: picks}, {**tiles.dependencies, label: {name}}
         )

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Literal
 
-import numpy as np
 import xarray as xr
 
 from xchm.errors import ModelError, XchmError
-from xchm.grid import TILE
 from xchm.imagery.cube import inspect
 from xchm.imagery.pixels import Windows
 from xchm.imagery.slots import filled_days, rank_passes, split_periods
@@ -17,10 +16,10 @@ from xchm.mapping.describe import describe
 from xchm.mapping.devices import check_device
 from xchm.mapping.graph import Job, lazy_layers
 from xchm.mapping.matching import check_coverage, check_match
+from xchm.mapping.tiling import tile_shape
 from xchm.model import Model
+from xchm.model.plots import PlotModel
 from xchm.options import OPTIONS
-
-_SMALLEST_TILE = 48
 
 
 def predict(
@@ -31,6 +30,7 @@ def predict(
     device: str | None = None,
     period: Literal["year", "all"] | None = None,
     chunks: int | tuple[int, int] | None = None,
+    bands: Sequence[str] | None = None,
 ) -> xr.Dataset:
     """Map the model's target and its calibrated variance, lazily.
 
@@ -49,12 +49,26 @@ def predict(
         year's slots from all years.
     chunks
         The map's tile size in pixels. By default 512, or less to keep every core busy.
+    bands
+        For an orthophoto that doesn't name its bands, as for `fit_plots`.
 
     Returns
     -------
     The target (``height``), ``variance``, its parts ``aleatoric`` and ``epistemic``, ``n_obs``
     and ``unfamiliar``, on the cube's grid. A pixel with too few observations is NaN.
+
+    A model from `fit_plots` maps an orthophoto, on pixels an eighth of a plot wide. With several
+    targets, each has its ``<target>_variance``.
     """
+    if isinstance(model := find_any_model(model), PlotModel):
+        from xchm.mapping.ortho import map_ortho
+
+        if period is not None:
+            raise XchmError("period= is for Sentinel-2 series, and this model maps an orthophoto.")
+        _check_running(precision, device)
+        return map_ortho(data, model, bands, device, chunks)
+    if bands is not None:
+        raise XchmError("bands= is for orthophotos. A cube's bands go by their variables' names.")
     job = check_job(data, model, precision, device, period, chunks)
     return describe(lazy_layers(job), job)
 
@@ -67,23 +81,36 @@ def check_job(
     period: str | None,
     chunks: int | tuple[int, int] | None,
 ) -> Job:
-    if precision not in ("auto", "exact"):
-        raise XchmError(f"precision= must be 'auto' or 'exact'; got {precision!r}.")
+    _check_running(precision, device)
     model = find_model(model)
-    check_device(device)
     cube = inspect(data)
     check_match(cube, model.spec)
     periods = split_periods(cube.passes, period)
     rankings = [rank_passes(passes, model.spec.slots) for passes in periods.values()]
     check_coverage(cube, model.spec, rankings)
-    tile = _tile_shape(cube.grid.shape, chunks)
+    tile = tile_shape(cube.grid.shape, chunks)
     windows = Windows(cube, model.spec.bands, rankings)
     years = [year for year in periods if year is not None]
     days = [filled_days(ranking, model.spec.slots) for ranking in rankings]
     return Job(cube, model, windows, days, years, tile, precision == "exact", device)
 
 
+def _check_running(precision: str, device: str | None) -> None:
+    if precision not in ("auto", "exact"):
+        raise XchmError(f"precision= must be 'auto' or 'exact'; got {precision!r}.")
+    check_device(device)
+
+
 def find_model(model: Model | str | os.PathLike[str] | None) -> Model:
+    if isinstance(model := find_any_model(model), PlotModel):
+        raise ModelError(
+            "This takes a model of Sentinel-2 series, and got one from fit_plots. Such a model "
+            "only predicts; to add plots, fit it anew."
+        )
+    return model
+
+
+def find_any_model(model: Model | str | os.PathLike[str] | None) -> Model:
     model = model or OPTIONS["model"] or os.environ.get("XCHM_MODEL")
     if isinstance(model, str | os.PathLike):
         return Model.load(model)
@@ -94,23 +121,3 @@ def find_model(model: Model | str | os.PathLike[str] | None) -> Model:
             "xchm.set_options(model=...) or $XCHM_MODEL."
         )
     return model
-
-
-def _tile_shape(shape: tuple[int, int], chunks: Any) -> tuple[int, int]:
-    from dask.system import CPU_COUNT
-
-    if chunks is not None:
-        sizes = np.asarray(chunks)
-        if sizes.shape not in ((), (2,)) or sizes.dtype.kind != "i" or sizes.min() < 1:
-            raise XchmError(
-                f"chunks= must be a number of pixels, or (rows, columns); got {chunks}."
-            )
-        return int(sizes.flat[0]), int(sizes.flat[-1])
-    # Equal tiles, so that no core waits for another, and at least one a core.
-    counts = [-(-size // TILE) for size in shape]
-    while (tiles := counts[0] * counts[1]) % CPU_COUNT and tiles < 4 * CPU_COUNT:
-        axis = int(shape[1] / counts[1] > shape[0] / counts[0])
-        if shape[axis] / (counts[axis] + 1) < _SMALLEST_TILE:
-            break
-        counts[axis] += 1
-    return -(-shape[0] // counts[0]), -(-shape[1] // counts[1])

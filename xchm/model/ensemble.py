@@ -20,6 +20,8 @@ from xchm.pages import render
 if TYPE_CHECKING:
     from xchm.networks.network import Network
 
+MISFIT = "The model's weights don't fit its architecture. Pass a file from model.save()."
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
@@ -69,14 +71,19 @@ class Model:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Model:
         """Read a model from a path or a URL, and check that it is whole."""
-        model = cls(*file.read(path))
-        shapes = weight_shapes(model.spec.architecture, len(model.spec.bands))
-        expected = {f"{i}.{n}": s for i in range(model.spec.members) for n, s in shapes.items()}
-        if {name: value.shape for name, value in model.weights.items()} != expected:
-            raise ModelError(
-                "The model's weights don't fit its architecture. Pass a file from model.save()."
-            )
+        from xchm.model.plots import PlotModel
+
+        spec, weights = file.read(path)
+        model = Model(spec, weights) if isinstance(spec, Spec) else PlotModel(spec, weights)
+        model.check()
         return model
+
+    def check(self) -> None:
+        """Refuse weights that don't fit the spec."""
+        shapes = weight_shapes(self.spec.architecture, len(self.spec.bands))
+        expected = {f"{i}.{n}": s for i in range(self.spec.members) for n, s in shapes.items()}
+        if {name: value.shape for name, value in self.weights.items()} != expected:
+            raise ModelError(MISFIT)
 
     def __dask_tokenize__(self) -> str:
         return self.identity

@@ -11,6 +11,7 @@ import numpy as np
 
 from xchm.errors import ModelError
 from xchm.files import public_name
+from xchm.model.plot_spec import PlotSpec
 from xchm.model.spec import Spec
 
 FORMAT_VERSION = 1
@@ -31,11 +32,11 @@ def checksum(spec_json: bytes, weights: Weights) -> str:
     return digest.hexdigest()
 
 
-def to_json(spec: Spec) -> bytes:
+def to_json(spec: Spec | PlotSpec) -> bytes:
     return msgspec.json.encode(spec)
 
 
-def encode(spec: Spec, weights: Weights) -> bytes:
+def encode(spec: Spec | PlotSpec, weights: Weights) -> bytes:
     from safetensors.numpy import save
 
     text = to_json(spec)
@@ -43,7 +44,7 @@ def encode(spec: Spec, weights: Weights) -> bytes:
     return save(dict(weights), metadata | {"sha256": checksum(text, weights)})
 
 
-def read(source: str | os.PathLike[str]) -> tuple[Spec, Weights]:
+def read(source: str | os.PathLike[str]) -> tuple[Spec | PlotSpec, Weights]:
     import fsspec
 
     name = public_name(source)
@@ -63,7 +64,7 @@ def read(source: str | os.PathLike[str]) -> tuple[Spec, Weights]:
         raise ModelError(f"Can't load the model {name}: {error}") from None
 
 
-def _decode(content: bytes) -> tuple[Spec, Weights]:
+def _decode(content: bytes) -> tuple[Spec | PlotSpec, Weights]:
     from safetensors import SafetensorError
     from safetensors.numpy import load
 
@@ -89,6 +90,7 @@ def _decode(content: bytes) -> tuple[Spec, Weights]:
     if checksum(text, weights) != metadata.get("sha256"):
         raise ValueError("it is damaged: its checksum does not match. Copy it again.")
     try:
-        return msgspec.json.decode(text, type=Spec), weights
+        is_of_plots = "method" in msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+        return msgspec.json.decode(text, type=PlotSpec if is_of_plots else Spec), weights
     except msgspec.DecodeError as error:
         raise ValueError(f"its description is invalid ({error}). {foreign}") from None

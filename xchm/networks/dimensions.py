@@ -4,6 +4,8 @@ from typing import Literal, NamedTuple, get_args
 
 Architecture = Literal["convlstm", "attention", "mean"]
 ARCHITECTURES = get_args(Architecture)
+PlotMethod = Literal["forest", "autoencoder", "pseudolabel"]
+PLOT_METHODS = get_args(PlotMethod)
 
 HIDDEN = 64
 GATES = 4 * HIDDEN

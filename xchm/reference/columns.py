@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import pandas as pd
 
@@ -62,12 +62,25 @@ def relative_height(name: str) -> int | None:
     return int(found[1]) if found else None
 
 
+def _matches(names: Sequence[str], wanted: str) -> list[str]:
+    """The columns that are most like it: as typed, but for case and spacing, or but for units."""
+    ways: tuple[Callable[[str], object], ...] = str, _words, plain
+    choices = ([name for name in names if way(name) == way(wanted)] for way in ways)
+    return next((choice for choice in choices if choice), [])
+
+
+def named_column(names: Sequence[str], wanted: str) -> str:
+    if len(found := _matches(names, wanted)) != 1:
+        raise LabelError(
+            f"Can't tell which column is {wanted!r}, among {found or names}. Name one."
+        )
+    return found[0]
+
+
 def value_column(table: pd.DataFrame, reading: Reading) -> str:
     names = [str(name) for name in table.columns]
     if reading.column is not None:
-        exact = [name for name in names if name == reading.column]
-        choices = [exact, [n for n in names if _words(n) == _words(reading.column)]]
-        choices.append([name for name in names if plain(name) == plain(reading.column)])
+        choices = [_matches(names, reading.column)]
     else:
         choices = [[name for name in names if plain(name) == plain(reading.target)]]
         if reading.target == "height":

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,52 +24,98 @@ VECTORS = (".gpkg", ".geojson", ".json", ".shp", ".fgb", ".kml", ".gml", ".gdb",
 _NO_POSITION = "Name two columns lon and lat, x and y, or easting and northing."
 
 
-def read_points(source: Any, reading: Reading) -> Points:
-    from pyproj import CRS
+@dataclass(frozen=True, eq=False)
+class Survey:
+    """A table whose ``position`` is two columns of numbers, or one of shapes."""
 
-    table = source if isinstance(source, pd.DataFrame) else _open(source, reading.layer)
-    if not len(table):
-        raise LabelError("The reference's table has no rows. Check the file or the selection.")
-    table = table if table.index.is_unique else table.reset_index(drop=True)
-    shapes = getattr(table, "active_geometry_name", None)
-    crs = reading.crs_or(table.crs if shapes else None)
-    table = pd.DataFrame(table).rename(columns=str)
-    names = list(table.columns)
-    position = (
-        [shapes] if shapes else columns.position_columns(names, bool(crs and crs.is_projected))
-    )
-    if not position:
-        raise LabelError(f"The reference has no position among {names}. {_NO_POSITION}")
-    name = columns.value_column(table.drop(columns=position), reading)
-    if twice := [n for n in position if names.count(n) > 1]:
-        raise LabelError(f"The reference has two columns named {twice[0]!r}. Rename one.")
-    if len(position) == 1:
-        x, y = _coordinates(table[position[0]])
-        (values,) = to_numbers(table[[name]])
-    else:
-        # A total or a note under the table has no number where the position is.
-        placed = [table[n].astype(str).str.match(r"\W*\d") for n in position]
-        table = table[placed[0] | placed[1]]
-        x, y, values = to_numbers(table[[*position, name]])
+    table: pd.DataFrame
+    position: list[str]
+    crs: Any
+
+    @classmethod
+    def open(cls, source: Any, reading: Reading, keep_unplaced: bool = False) -> Survey:
+        table = source if isinstance(source, pd.DataFrame) else _open(source, reading.layer)
+        if not len(table):
+            raise LabelError("The reference's table has no rows. Check the file or the selection.")
+        table = table if table.index.is_unique else table.reset_index(drop=True)
+        shapes = getattr(table, "active_geometry_name", None)
+        crs = reading.crs_or(table.crs if shapes else None)
+        table = pd.DataFrame(table).rename(columns=str)
+        names, projected = list(table.columns), bool(crs and crs.is_projected)
+        position = [shapes] if shapes else columns.position_columns(names, projected)
+        if not position:
+            raise LabelError(f"The reference has no position among {names}. {_NO_POSITION}")
+        if twice := [n for n in position if names.count(n) > 1]:
+            raise LabelError(f"The reference has two columns named {twice[0]!r}. Rename one.")
+        if len(position) == 2:
+            # A total or a note under the table has no number where the position is.
+            x, y = (table[n].astype(str).str.match(r"\W*\d") for n in position)
+            table = table[x | y | (keep_unplaced & (x | y)[::-1].cummax()[::-1])]
+        return cls(table, position, crs)
+
+    @property
+    def others(self) -> list[str]:
+        return [name for name in self.table.columns if name not in self.position]
+
+    def points(self, name: str) -> list[np.ndarray]:
+        """x, y and the column's numbers."""
+        import shapely
+
+        if len(self.position) == 2:
+            return to_numbers(self.table[[*self.position, name]])
+        shapes, values = self.shapes([name])
+        if (several := shapely.get_num_coordinates(shapes) > 1).any():
+            raise LabelError(
+                f"The reference holds a {shapes[several][0].geom_type}, and labels need single "
+                "points. For plots of about a pixel, pass table.set_geometry(table.centroid)."
+            )
+        return [*shapely.bounds(shapes).T[:2], *values]
+
+    def shapes(self, names: list[str]) -> tuple[np.ndarray, list[np.ndarray]]:
+        """With the columns' numbers. They are read together, as they share their decimal mark."""
+        import shapely
+
+        if len(self.position) == 1:
+            return _parse(self.table[self.position[0]]), to_numbers(self.table[names])
+        x, y, *values = to_numbers(self.table[[*self.position, *names]])
+        return np.where(
+            np.isfinite(x + y), shapely.points(*np.nan_to_num([x, y])), np.array(None)
+        ), values
+
+    def crs_of(self, x: np.ndarray, y: np.ndarray) -> Any:
+        from pyproj import CRS
+
+        in_degrees = columns.is_longitude(self.position[0]) or (np.abs([x, y]) <= 360).all()
+        return self.crs or (CRS(4326) if in_degrees else None)
+
+
+def read_points(source: Any, reading: Reading) -> Points:
+    survey = Survey.open(source, reading)
+    name = columns.value_column(survey.table.drop(columns=survey.position), reading)
+    x, y, values = survey.points(name)
     good = np.isfinite(x) & np.isfinite(y) & np.isfinite(values)
     if (rh := columns.relative_height(name)) is not None:
-        flags = table[[n for n in names if n.lower() in FILTERS]].rename(columns=str.lower)
+        flags = survey.table[[n for n in survey.others if n.lower() in FILTERS]]
+        flags = flags.rename(columns=str.lower)
         flags = flags.map(lambda cell: int(cell[4:], 2) if cell in BEAMS else cell)
         good &= good_shots(dict(zip(flags.columns, to_numbers(flags), strict=True)), reading)
-    in_degrees = (np.abs([x[good], y[good]]) <= 360).all()
-    if crs is None and (columns.is_longitude(position[0]) or in_degrees):
-        crs = CRS(4326)
+    crs = survey.crs_of(x[good], y[good])
     gauge = Gauge.of(columns.units_of(name), reading, crs)
     return Points(x[good], y[good], values[good], crs, gauge, rh)
 
 
-def _open(path: str, layer: str | None) -> pd.DataFrame:
+def _open(source: Any, layer: str | None) -> pd.DataFrame:
+    path = os.path.expanduser(source) if isinstance(source, str | os.PathLike) else ""  # noqa: PTH111
     if path.lower().endswith(VECTORS):
         try:
             return read_vector(path, layer)
         except ValueError as error:
             raise LabelError(f"{public_name(path)} {redact(error)}") from None
-    assert path.lower().endswith(SHEETS + TEXTS)
+    if not path.lower().endswith(SHEETS + TEXTS):
+        raise LabelError(
+            f"Got {public_name(path) or type(source).__name__} for a table. Pass a DataFrame, or "
+            f"a file that ends in {', '.join(TEXTS + SHEETS + VECTORS)}."
+        )
     tables = read_tables(path, lambda names: bool(columns.position_columns(names)))
     if not tables:
         raise LabelError(f"{path} has no header with a position in its first rows. {_NO_POSITION}")
@@ -78,7 +126,7 @@ def _open(path: str, layer: str | None) -> pd.DataFrame:
     return tables[layer]
 
 
-def _coordinates(column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
+def _parse(column: pd.Series) -> np.ndarray:
     import shapely
 
     def parse(cell: Any) -> Any:
@@ -90,11 +138,4 @@ def _coordinates(column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
         except shapely.errors.ShapelyError:
             raise LabelError(f"{cell[:60]!r} under {column.name!r} is no WKT or GeoJSON.") from None
 
-    shapes = np.array([parse(cell) for cell in column], object)
-    if (several := shapely.get_num_coordinates(shapes) > 1).any():
-        raise LabelError(
-            f"The reference holds a {shapes[several][0].geom_type}, and labels need single points. "
-            "For plots of about a pixel, pass table.set_geometry(table.centroid)."
-        )
-    x, y, _, _ = shapely.bounds(shapes).T
-    return x, y
+    return np.array([parse(cell) for cell in column], object)

@@ -24,11 +24,12 @@ _PANEL_INCHES = 3.3
 
 
 class Panel(NamedTuple):
-    """Panels of one ``scale`` share their colours' limits. A flag has none."""
+    """Panels of one ``scale`` and ``quantity`` share their colours' limits. A flag has none."""
 
     title: str
     values: np.ndarray
     scale: str | None
+    quantity: str = ""
 
 
 def draw_map(figure: Figure, view: View, comparison: Comparison | None) -> None:
@@ -67,6 +68,18 @@ def draw_map(figure: Figure, view: View, comparison: Comparison | None) -> None:
     )
 
 
+def draw_targets(figure: Figure, views: list[View]) -> None:
+    """Each target over its σ."""
+    layers = [layer for view in views for layer in view.layers[:2]]
+    images = _overview(layers[0], _whole(views[0].grid), lambda window: read(layers, window))
+    estimates, sigmas = [], []
+    for view, estimate, variance in zip(views, images[::2], images[1::2], strict=True):
+        units = {"units": view.units}
+        estimates.append(Panel(with_units(view.name, units), estimate, "target", view.name))
+        sigmas.append(Panel(with_units("predicted σ", units), variance**0.5, "error", view.name))
+    _draw(figure, [estimates, sigmas], views[0].grid)
+
+
 def draw_raster(figure: Figure, raster: Raster) -> None:
     (values,) = _overview(
         raster.values.variable, _whole(raster.grid), lambda window: [raster.read(window)]
@@ -102,7 +115,8 @@ def _overview(
 
 
 def _draw(figure: Figure, rows: list[list[Panel]], grid: Grid) -> None:
-    height, width = pixel_metres(grid).mean(1) * grid.shape / 1000
+    metres = pixel_metres(grid).mean(1) * grid.shape
+    unit, (height, width) = ("m", metres) if metres.max() < 500 else ("km", metres / 1000)
     shape = float(np.clip(height / width, 0.3, 2))
     inches = _PANEL_INCHES * (1.4 if len(rows[0]) < 3 else 1) / max(shape, 1) ** 0.5
     figure.set_size_inches(
@@ -111,8 +125,8 @@ def _draw(figure: Figure, rows: list[list[Panel]], grid: Grid) -> None:
     figure.set_layout_engine("compressed")
     axes = figure.subplots(len(rows), len(rows[0]), squeeze=False, sharex=True, sharey=True)
     panels = [panel for row in rows for panel in row]
-    for axis, (title, values, scale) in zip(axes.flat, panels, strict=True):
-        alike = [panel.values for panel in panels if panel.scale == scale]
+    for axis, (title, values, scale, quantity) in zip(axes.flat, panels, strict=True):
+        alike = [panel.values for panel in panels if panel[2:] == (scale, quantity)]
         image = axis.imshow(values, extent=(0, width, 0, height), **_colours(scale, alike))
         if scale:
             figure.colorbar(image, ax=axis, pad=0.02)
@@ -121,7 +135,7 @@ def _draw(figure: Figure, rows: list[list[Panel]], grid: Grid) -> None:
         axis.set_title(title)
         axis.spines[:].set_visible(True)
     for axis in axes[-1]:
-        axis.set_xlabel("km")
+        axis.set_xlabel(unit)
 
 
 def _colours(scale: str | None, layers: list[np.ndarray]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import xarray as xr
 from xchm.assessment.comparison import Comparison
 from xchm.assessment.covariates import open_layer
 from xchm.assessment.figures.style import SETTINGS
-from xchm.assessment.view import View
+from xchm.assessment.view import View, targets_of
 from xchm.errors import XchmError
 from xchm.imagery.metadata import SIMULATED
 from xchm.reference.opening import Reference
@@ -25,6 +25,7 @@ def plot(
     reference: Reference = None,
     *,
     include_seen: bool = False,
+    target: str | None = None,
     **reading: Any,
 ) -> Figure:
     """Draw a map, a single raster, or a table from `score`, `error_by` and the like.
@@ -43,8 +44,10 @@ def plot(
         raise XchmError("plot takes a reference only with a whole map.")
     if kind in tables.DRAWERS and is_map:
         draw, subject = tables.DRAWERS[kind], (data,)
+    elif reference is None and target is None and len(names := targets_of(data)) > 1:
+        draw, subject = maps.draw_targets, ([View.of(data, "plot", name) for name in names],)
     elif is_map:
-        view = View.of(data, "plot", years=reference is None)
+        view = View.of(data, "plot", target, years=reference is None)
         other = None if reference is None else Comparison.of(view, reference, include_seen, reading)
         draw, subject = maps.draw_map, (view, other)
     else:

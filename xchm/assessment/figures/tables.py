@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from itertools import product
+from itertools import combinations, product
 from typing import Any
 
 import numpy as np
@@ -161,7 +161,45 @@ def _epistemic_ratio(figure: Figure, table: xr.Dataset) -> None:
     axes.legend()
 
 
+def _methods(figure: Figure, table: xr.Dataset) -> None:
+    """Each split's MAE, then the posteriors of the differences: Kröber et al.'s Fig. 3."""
+    methods = table["method"].values.tolist()
+    pairs, rows = list(combinations(methods, 2)), table.sizes["target"]
+    figure.set_size_inches(3.3 * (len(pairs) + 1), 2.5 * rows + 0.2)
+    grid = figure.subplots(rows, len(pairs) + 1, squeeze=False)
+    for (errors, *posteriors), target in zip(grid, table["target"].values, strict=True):
+        one = table.sel(target=target)
+        units, rope = {"units": one["units"].item()}, float(one["rope"])
+        errors.plot(methods, one["split_mae"], "o", color=BLUE, alpha=0.5, markersize=4)
+        errors.axhline(float(one["baseline_mae"]), color=GREY, linestyle="--", label="The mean")
+        errors.set(title=target, ylabel=with_units("MAE a split", units), ylim=0)
+        errors.set_xlim(-0.5, len(methods) - 0.5)
+        errors.legend()
+        for axes, (method, other) in zip(posteriors, pairs, strict=True):
+            _posterior(axes, one.sel(method=method, other=other), rope, table.sizes["split"] - 1)
+            axes.set_xlabel(with_units(f"MAE of {method} less {other}", units), size="small")
+
+
+def _posterior(axes: Any, test: xr.Dataset, rope: float, degrees: int) -> None:
+    from scipy.stats import t
+
+    density = t(
+        degrees, float(test["difference"]), max(float(test["difference_scale"]), rope / 100)
+    )
+    low, high = density.interval(0.998)
+    x = np.linspace(min(low, -1.5 * rope), max(high, 1.5 * rope), 300)
+    axes.fill_between(x, density.pdf(x), color=BLUE, alpha=0.6, linewidth=0)
+    for edge in -rope, rope:
+        axes.axvline(edge, color=ORANGE, linewidth=1)
+    better, same, worse = (float(test[f"p_{name}"]) for name in ("better", "equivalent", "worse"))
+    axes.set_title(f"Lower {better:.0%}, equivalent {same:.0%}, higher {worse:.0%}", size="small")
+    axes.set(yticks=[], ylim=0)
+    axes.locator_params("x", nbins=4)
+    axes.spines["left"].set_visible(False)
+
+
 DRAWERS: dict[str, Callable[[Figure, xr.Dataset], None]] = {
+    "methods": _methods,
     "score": _score,
     "error_by": _error_by,
     "reliability": _reliability,

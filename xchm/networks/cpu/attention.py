@@ -31,7 +31,7 @@ _BLOCK = 94, 8 * ROWS - 2
 class AttentionEnsemble:
     def __init__(self, networks: Sequence[Attention], scaling: Scaling) -> None:
         layout = torch.channels_last
-        self.networks = [n.requires_grad_(False).to(memory_format=layout) for n in networks]  # type: ignore[call-overload]
+        self.networks = [n.requires_grad_(False).to(memory_format=layout) for n in networks]
         self.tables = make_tables(scaling)
         # Each row of a kernel meets three pixels' bands, which lie side by side.
         kernels = [n.features.weight.permute(2, 3, 1, 0).flatten(1, 2) for n in networks]

@@ -1,0 +1,128 @@
+"""A lazy map of an orthophoto: a plot's square slides by half its side, and is interpolated.
+
+The squares are centred on the corners of cells half a plot wide, counted from the orthophoto's
+corner. A tile is read one row of cells at a time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import product
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from cachetools.func import lru_cache
+
+from xchm.grid import Frame, Grid, Window, spans
+from xchm.imagery.ortho.lens import Lens
+from xchm.imagery.ortho.photo import check_brightness, open_photo
+from xchm.mapping.describe import describe_plots
+from xchm.mapping.devices import borrowed
+from xchm.mapping.graph import TILE_TASK, pick_layers
+from xchm.mapping.tiling import tile_shape
+from xchm.model.plots import PlotModel
+
+_LEAST_MAPPED = 0.45  # Of a square. One on a straight edge shows half.
+PIXELS_A_CELL = 4
+_TILE_PIXELS, _MOST_CELLS = 6000, 64  # A tile's side in the orthophoto's pixels, and in cells.
+
+
+def map_grid(lens: Lens, side: int) -> Grid:
+    grid, steps = lens.photo.grid, lens.ratios * side / 2 / PIXELS_A_CELL
+    rows, columns = np.maximum(np.rint(grid.shape / steps), 1).astype(int).tolist()
+    west, _, _, north = grid.bounds
+    assert grid.crs is not None
+    size = grid.pixel_width * steps[1], grid.pixel_height * steps[0]
+    return Frame(grid.crs.to_wkt(), west, north, *size, (rows, columns)).grid()
+
+
+def map_ortho(
+    data: Any, model: PlotModel, bands: Sequence[str] | None, device: str | None, chunks: Any
+) -> xr.Dataset:
+    from dask.base import tokenize
+    from dask.highlevelgraph import HighLevelGraph
+    from dask.task_spec import DataNode, Task, TaskRef
+
+    spec, photo = model.spec, open_photo(data, bands)
+    lens = Lens(photo, spec.bands, spec.size / spec.side, spec.white)
+    check_brightness(photo, spec.brightness, "the model's imagery")
+    grid = map_grid(lens, spec.side)
+    cells = int(np.clip(_TILE_PIXELS / (lens.ratios.max() * spec.side / 2), 4, _MOST_CELLS))
+    shape = tile_shape(grid.shape, chunks, cells * PIXELS_A_CELL)
+    token = f"{tokenize(photo.token(), model, shape)}-{tokenize(device)}"
+    name, shared = f"{TILE_TASK}-{token}", f"xchm-ortho-{token}"
+    tasks: dict[Any, Any] = {shared: DataNode(shared, (lens, model))}
+    axes = [spans(size, step) for size, step in zip(grid.shape, shape, strict=True)]
+    for (i, rows), (j, columns) in product(*map(enumerate, axes)):
+        tasks[name, i, j] = Task((name, i, j), _map_tile, TaskRef(shared), (rows, columns), device)
+    sizes = tuple(tuple(span.stop - span.start for span in axis) for axis in axes)
+    dtypes = dict.fromkeys(map(str, range(2 * len(spec.targets))), "float32") | {"flag": "uint8"}
+    layers = pick_layers(HighLevelGraph.from_collections(name, tasks), name, sizes, dtypes, ())
+    return describe_plots(layers, grid, model, photo.simulated)
+
+
+@lru_cache(4)
+def _predictor(model: PlotModel, device: str) -> Any:
+    return model.predictor(device)
+
+
+def _map_tile(shared: tuple[Lens, PlotModel], window: Window, device: str | None) -> np.ndarray:
+    """Each target's estimate and variance, and the flag."""
+    lens, model = shared
+    spec = model.spec
+    corners = [range(s.start // PIXELS_A_CELL, (s.stop - 1) // PIXELS_A_CELL + 2) for s in window]
+    with borrowed("cpu" if spec.method == "forest" else device) as chosen:
+        nodes, seen = _slide(lens, model, _predictor(model, chosen), *corners)
+    inner = tuple(
+        slice(s.start % PIXELS_A_CELL, s.start % PIXELS_A_CELL + s.stop - s.start) for s in window
+    )
+    values = np.where(seen[inner], _interpolate(nodes)[:, *inner], np.nan)
+    layers = []
+    for target, estimate in zip(spec.targets, values, strict=False):
+        estimate = estimate.clip(min=0) if target.non_negative else estimate
+        layers += [estimate, target.variance(estimate)]
+    return np.array([*layers, values[-1] > 0.5], np.float32)
+
+
+def _slide(
+    lens: Lens, model: PlotModel, predictor: Any, rows: range, columns: range
+) -> tuple[np.ndarray, np.ndarray]:
+    """(target or flag, row, column) at these corners, and which map pixels between have imagery."""
+    spec, half = model.spec, model.spec.side // 2
+    nodes = np.full((len(spec.targets) + 1, len(rows), len(columns)), np.nan)
+    low, high = np.array(spec.familiar).T
+    probes = ((np.arange(PIXELS_A_CELL) + 0.5) * half / PIXELS_A_CELL).astype(int)
+    seen, above = [], None
+    for row in range(rows.start - 1, rows.stop):
+        strip = lens.read(
+            (row * half, (columns.start - 1) * half), (half, (len(columns) + 1) * half)
+        )
+        cells = strip.reshape(len(strip), half, -1, half).transpose(2, 0, 1, 3)
+        valid = np.isfinite(cells[:, 0])
+        seen.append(np.hstack(valid[1:-1, probes][..., probes]))
+        totals = np.column_stack([valid.sum((1, 2)), cells.sum((2, 3), where=valid[:, None])])
+        below = totals, predictor.digest(cells)
+        if above is not None:
+            square = np.sum(_quarters(above[0], below[0]), 0)
+            if (enough := square[:, 0] >= _LEAST_MAPPED * spec.side**2).any():
+                estimates = predictor([part[enough] for part in _quarters(above[1], below[1])])
+                colours = square[enough, 1:] / square[enough, :1]
+                strange = ((colours < low) | (colours > high)).any(1)
+                nodes[:, row - rows.start, enough] = [*estimates.T, strange]
+        above = below
+    return nodes, np.vstack(seen[1:-1])
+
+
+def _quarters(above: np.ndarray, below: np.ndarray) -> list[np.ndarray]:
+    return [above[:-1], above[1:], below[:-1], below[1:]]
+
+
+def _interpolate(nodes: np.ndarray) -> np.ndarray:
+    """Linearly, to the pixels between the corners, from those corners that have a value."""
+    shares = (np.arange(PIXELS_A_CELL) + 0.5) / PIXELS_A_CELL
+    both = np.array([np.nan_to_num(nodes), np.isfinite(nodes)])
+    for _ in "yx":
+        between = both[..., :-1, None] * (1 - shares) + both[..., 1:, None] * shares
+        both = between.reshape(*both.shape[:-1], -1).swapaxes(-1, -2)
+    return both[0] / np.where(both[1] > 0, both[1], np.nan)

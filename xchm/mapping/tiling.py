@@ -1,0 +1,32 @@
+"""How large a map's tiles are."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from xchm.errors import XchmError
+from xchm.grid import TILE
+
+_SMALLEST_SHARE = 48 / TILE
+
+
+def tile_shape(shape: tuple[int, int], chunks: Any, largest: int = TILE) -> tuple[int, int]:
+    from dask.system import CPU_COUNT
+
+    if chunks is not None:
+        sizes = np.asarray(chunks)
+        if sizes.shape not in ((), (2,)) or sizes.dtype.kind != "i" or sizes.min() < 1:
+            raise XchmError(
+                f"chunks= must be a number of pixels, or (rows, columns); got {chunks}."
+            )
+        return int(sizes.flat[0]), int(sizes.flat[-1])
+    # Equal tiles, so that no core waits for another, and at least one a core.
+    counts = [-(-size // largest) for size in shape]
+    while (tiles := counts[0] * counts[1]) % CPU_COUNT and tiles < 4 * CPU_COUNT:
+        axis = int(shape[1] / counts[1] > shape[0] / counts[0])
+        if shape[axis] / (counts[axis] + 1) < _SMALLEST_SHARE * largest:
+            break
+        counts[axis] += 1
+    return -(-shape[0] // counts[0]), -(-shape[1] // counts[1])
