@@ -50,7 +50,7 @@ def _compare(options: Namespace, keywords: dict[str, Any]) -> None:
         drafts = [stack.enter_context(staged(path, options.overwrite)) for path in paths]
         table = xchm.compare_methods(options.ortho, options.plots, **keywords)
         tests = table[["difference", "p_better", "p_equivalent", "p_worse"]].drop_vars("units")
-        tests = tests.to_dataframe().query("method != other")
+        tests = tests.to_dataframe().query("model != other")
         print(_as_in_the_paper(table))
         if len(tests):
             print(f"\nChances that the MAE is lower, equivalent or higher\n{tests.round(3)}")

@@ -109,7 +109,7 @@ def _variables(targets: Targets) -> dict[str, str]:
 
 def _texts(column: pd.Series) -> np.ndarray:
     """A spreadsheet's 7.0 is a CSV's 7."""
-    return np.array([str(cell).strip().removesuffix(".0") for cell in column.fillna("")])
+    return np.array([str(cell).strip().removesuffix(".0") for cell in column])
 
 
 def _names(survey: Survey) -> np.ndarray:

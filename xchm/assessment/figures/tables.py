@@ -163,7 +163,7 @@ def _epistemic_ratio(figure: Figure, table: xr.Dataset) -> None:
 
 def _methods(figure: Figure, table: xr.Dataset) -> None:
     """Each split's MAE, then the posteriors of the differences: Kröber et al.'s Fig. 3."""
-    methods = table["method"].values.tolist()
+    methods = table["model"].values.tolist()
     pairs, rows = list(combinations(methods, 2)), table.sizes["target"]
     figure.set_size_inches(3.3 * (len(pairs) + 1), 2.5 * rows + 0.2)
     grid = figure.subplots(rows, len(pairs) + 1, squeeze=False)
@@ -176,7 +176,7 @@ def _methods(figure: Figure, table: xr.Dataset) -> None:
         errors.set_xlim(-0.5, len(methods) - 0.5)
         errors.legend()
         for axes, (method, other) in zip(posteriors, pairs, strict=True):
-            _posterior(axes, one.sel(method=method, other=other), rope, table.sizes["split"] - 1)
+            _posterior(axes, one.sel(model=method, other=other), rope, table.sizes["split"] - 1)
             axes.set_xlabel(with_units(f"MAE of {method} less {other}", units), size="small")
 
 

@@ -79,8 +79,7 @@ def open_photo(source: Any, bands: Sequence[str] | None) -> Photo:
     simulated = bool(image.attrs.get(SIMULATED))
     image, grid, _ = located(image, "orthophoto", CubeError)
     if isinstance(image, xr.Dataset):
-        rasters = [str(key) for key, layer in image.items() if "x" in layer.dims]
-        image = image[rasters[0]] if len(rasters) == 1 else image[rasters].to_dataarray("band")
+        image = _stacked(image)
     image = image.squeeze([d for d in image.dims if d not in ("y", "x") and image.sizes[d] == 1])
     if image.ndim != 3 or "time" in image.dims or image.dtype.kind not in "iuf":
         raise CubeError(
@@ -94,6 +93,17 @@ def open_photo(source: Any, bands: Sequence[str] | None) -> Photo:
     nodata = None if nodata is None or np.isnan(nodata) else float(nodata)
     photo = Photo(image.variable, grid, name_bands(image, bands, name), name, nodata, simulated)
     return _with_scale(photo, np.dtype(tags.get("rasterio_dtype", image.dtype)), bands is not None)
+
+
+def _stacked(image: xr.Dataset) -> xr.DataArray:
+    """Its one raster, or its variables as bands that go by their names and descriptions."""
+    layers = {key: layer for key, layer in image.items() if "x" in layer.dims}
+    first = next(iter(layers.values()), xr.DataArray())
+    if len(layers) < 2:
+        return first
+    names = [f"{key} {layer.attrs.get('long_name', '')}" for key, layer in layers.items()]
+    bands = image[list(layers)].to_dataarray("band").assign_coords(band=names)
+    return bands.assign_attrs(first.encoding | first.attrs)
 
 
 def _open(path: str | os.PathLike[str]) -> Any:

@@ -12,9 +12,9 @@ from xchm.errors import XchmError
 from xchm.imagery.metadata import SIMULATED
 from xchm.networks.dimensions import PLOT_METHODS
 from xchm.reference.plots import Targets
-from xchm.training.plots.fit import counted, prepare_study
+from xchm.training.plots.fit import prepare_study
 from xchm.training.plots.folds import FOLDS, Split, apart, deal, rotate
-from xchm.training.plots.learner import check_method, make_learner
+from xchm.training.plots.learner import check_method, learn_all, make_learner
 from xchm.training.plots.residuals import calibrated, scored
 from xchm.training.plots.study import Study
 from xchm.uncertainty.ttest import chances, posterior
@@ -46,9 +46,9 @@ def compare_methods(
 
     Returns
     -------
-    By ``target`` and ``method``: ``mae``, ``rmse``, ``r`` and ``coverage_90``, each also as
+    By ``target`` and ``model``, which is the method: ``mae``, ``rmse``, ``r`` and ``coverage_90``, each also as
     ``*_std`` over the splits, ``split_*`` for each, and ``site_*`` at the held-out site. By
-    ``other`` method too: the chances ``p_better``, ``p_equivalent`` and ``p_worse`` that its MAE
+    ``other`` model too: the chances ``p_better``, ``p_equivalent`` and ``p_worse`` that its MAE
     is lower, within ``rope`` of the other's, or higher. ``baseline_mae`` is that of the mean.
     """
     methods = [methods] if isinstance(methods, str) else list(dict.fromkeys(methods))
@@ -71,14 +71,15 @@ def compare_methods(
     scores = []
     for method, learn in learners.items():
         estimates = np.maximum(
-            [learn(split).estimates for split in counted(splits, method)], study.floors
+            [fitted.estimates for fitted in learn_all(method, learn, study, splits)], study.floors
         )
         scores.append(
             [_scores(study, i, estimates[..., i], splits, site) for i in range(len(study.units))]
         )
 
-    coords = {"target": list(study.units), "method": methods, "split": np.arange(len(splits))}
-    found = xr.DataArray(scores, dims=("method", "target", "split", "ground", "score"))
+    # A dimension called "method" would be taken for the keyword of xarray's sel.
+    coords = {"target": list(study.units), "model": methods, "split": np.arange(len(splits))}
+    found = xr.DataArray(scores, dims=("model", "target", "split", "ground", "score"))
     found = found.transpose("target", ...).assign_coords(coords | {"score": list(_SCORES)})
     tested, elsewhere = (found.isel(ground=i).to_dataset("score") for i in (0, 1))
     table = (
@@ -134,8 +135,8 @@ def _scores(
 
 
 def _with_tests(table: xr.Dataset) -> xr.Dataset:
-    differences = table["split_mae"] - table["split_mae"].rename(method="other")
-    dims = "target", "method", "other"
+    differences = table["split_mae"] - table["split_mae"].rename(model="other")
+    dims = "target", "model", "other"
     centre, scale, degrees = posterior(differences.transpose(*dims, "split").values, FOLDS)
     better, equivalent, worse = chances(centre, scale, degrees, table["rope"].values[:, None, None])
     tests = {
@@ -146,5 +147,5 @@ def _with_tests(table: xr.Dataset) -> xr.Dataset:
         "p_worse": worse,
     }
     return table.assign({name: (dims, values) for name, values in tests.items()}).assign_coords(
-        other=table["method"].values
+        other=table["model"].values
     )

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from dataclasses import fields
 from inspect import signature
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from xchm.grid import Window
 from xchm.mapping.ortho import PIXELS_A_CELL, map_grid
@@ -17,11 +15,10 @@ from xchm.model.plot_spec import SPLIT, PlotSpec
 from xchm.model.plots import PlotModel
 from xchm.networks.dimensions import PlotMethod
 from xchm.networks.plots.features import plant_levels
-from xchm.options import OPTIONS
 from xchm.reference.plots import Targets
 from xchm.reference.rasterize import check_keywords
 from xchm.training.plots.folds import FOLDS, Split, deal, rotate
-from xchm.training.plots.learner import Settings, check_method, make_learner
+from xchm.training.plots.learner import Settings, check_method, learn_all, make_learner
 from xchm.training.plots.residuals import calibrated, scored
 from xchm.training.plots.study import Study, open_study
 
@@ -79,8 +76,7 @@ def fit_plots(
     folds = deal(study, everything, np.random.default_rng(settings.seed))
     splits = [*rotate(study, folds), Split(folds > 0, folds == 0, ~everything)]
     learn, estimates = make_learner(method, study, settings), np.empty_like(study.labels)
-    for split in counted(splits, "Training"):
-        fitted = learn(split)
+    for split, fitted in zip(splits, learn_all(method, learn, study, splits), strict=True):
         estimates[split.test] = np.maximum(fitted.estimates[split.test], study.floors)
 
     found = tuple(calibrated(study, i, column) for i, column in enumerate(estimates.T))
@@ -119,10 +115,6 @@ def prepare_study(
     )
     checked = Settings(**settings)
     return open_study(ortho, plots, targets, size, **reading), checked
-
-
-def counted(splits: Collection[Split], title: str) -> Any:
-    return tqdm(splits, title, unit="fit", disable=not OPTIONS["progress"])
 
 
 def _cross_scores(

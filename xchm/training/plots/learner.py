@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from dask.system import CPU_COUNT
+from tqdm.auto import tqdm
 
 from xchm.networks.dimensions import PLOT_METHODS
-from xchm.training.plots.folds import Split
+from xchm.options import OPTIONS
+from xchm.training.plots.folds import FOLDS, Split
 from xchm.training.plots.study import Study
 from xchm.training.recipe import check_choice, check_range
+
+_SMALL = 96
 
 
 @dataclass(frozen=True)
@@ -52,3 +59,27 @@ def check_method(method: str) -> None:
 def make_learner(method: str, study: Study, settings: Settings) -> Learner:
     """Each method is imported when chosen: the forest needs no PyTorch."""
     return import_module(f"xchm.training.plots.{method}").Learner(study, settings)
+
+
+def learn_all(
+    method: str, learn: Learner, study: Study, splits: Sequence[Split]
+) -> Iterator[Fitted]:
+    """Small tiles don't fill a team of threads, so their splits take a core each."""
+    side_by_side = method != "forest" and study.side <= _SMALL
+
+    def fit(split: Split) -> Fitted:
+        if not side_by_side:
+            return learn(split)
+        from xchm.networks.threads import one_thread
+
+        with one_thread():
+            return learn(split)
+
+    pool = ThreadPoolExecutor(min(CPU_COUNT, FOLDS), "xchm-plots")
+    limit = threadpool_limits(1, "blas")  # t-SNE's matrices are too small to share.
+    try:
+        fits = (pool.map if side_by_side else map)(fit, splits)
+        yield from tqdm(fits, method, len(splits), unit="fit", disable=not OPTIONS["progress"])
+    finally:
+        limit.restore_original_limits()
+        pool.shutdown(wait=False, cancel_futures=True)

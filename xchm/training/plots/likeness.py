@@ -6,7 +6,6 @@ import numpy as np
 from scipy.spatial.distance import cdist
 from scipy.stats import rankdata
 from sklearn.manifold import TSNE
-from threadpoolctl import threadpool_limits
 
 MOST_LABELS = 5000
 _HALF_BATCH, _PERPLEXITY, _ITERATIONS = 75, 25, 400
@@ -42,8 +41,7 @@ def _embed(points: Array, labels: Array, generator: Generator) -> tuple[Array, f
         method="exact",
         random_state=seed,
     )
-    with threadpool_limits(1):  # The matrices are too small to share.
-        plane = tsne.fit_transform(points)
+    plane = tsne.fit_transform(points)
     first, second = np.nonzero(np.isfinite(_near(plane)[: len(labels), : len(labels)]))
     squares = np.square(labels[first] - labels[second])
     squares = squares[np.isfinite(squares)]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from threading import Lock
+
 import numpy as np
-from cachetools import LRUCache
+from cachetools import LRUCache, cachedmethod
 
 from xchm.errors import CubeError
 from xchm.training.plots.folds import Split
@@ -17,8 +19,8 @@ _TRIES = 4  # Places tried for each tile wanted: a flight seldom fills its recta
 
 class Unlabelled:
     def __init__(self, study: Study, most: int, generator: np.random.Generator) -> None:
-        self.study = study
-        self._kept: LRUCache[int, np.ndarray] = LRUCache(_KEPT_BYTES, lambda tile: tile.nbytes)
+        self.study, self._lock = study, Lock()
+        self._kept: LRUCache[object, np.ndarray] = LRUCache(_KEPT_BYTES, lambda tile: tile.nbytes)
         step = study.side // 2
         counts = np.array(
             [lens.photo.grid.shape / lens.ratios // step - 1 for lens in study.lenses]
@@ -37,11 +39,10 @@ class Unlabelled:
     def read(self, numbers: np.ndarray | list[int]) -> np.ndarray:
         return np.stack([self._tile(int(number)) for number in numbers])
 
+    @cachedmethod(lambda self: self._kept, lock=lambda self: self._lock)
     def _tile(self, number: int) -> np.ndarray:
-        if number not in self._kept:
-            lens = self.study.lenses[self._all.photos[number]]
-            self._kept[number] = lens.tile(self._all.centres[number], self.study.side)
-        return self._kept[number]
+        lens = self.study.lenses[self._all.photos[number]]
+        return lens.tile(self._all.centres[number], self.study.side)
 
     def allowed(self, split: Split) -> np.ndarray:
         """Those that overlap no plot but the training ones, in orthophotos that have such plots.
