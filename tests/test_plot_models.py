@@ -25,6 +25,7 @@ from xchm.networks.plots.features import PAPER_FEATURES, Features
 from xchm.networks.plots.forest import flatten, walk
 from xchm.networks.plots.predictor import estimate
 from xchm.networks.plots.segments import segment
+from xchm.networks.threads import one_thread
 from xchm.training.plots import forest, likeness, regression
 from xchm.training.plots.folds import deal, rotate
 from xchm.training.plots.learner import Settings, make_learner
@@ -42,7 +43,8 @@ def small_searches():
         patch.setattr(forest, "_TRIAL_TREES", 30)
         patch.setattr(forest, "_TREES", 30)
         patch.setattr(regression, "_GRID", regression._GRID[:2])
-        yield
+        with one_thread():
+            yield
 
 
 @pytest.fixture(scope="module")

@@ -46,10 +46,10 @@ def compare_methods(
 
     Returns
     -------
-    By ``target`` and ``model``, which is the method: ``mae``, ``rmse``, ``r`` and ``coverage_90``, each also as
-    ``*_std`` over the splits, ``split_*`` for each, and ``site_*`` at the held-out site. By
-    ``other`` model too: the chances ``p_better``, ``p_equivalent`` and ``p_worse`` that its MAE
-    is lower, within ``rope`` of the other's, or higher. ``baseline_mae`` is that of the mean.
+    By ``target`` and ``model``, which is the method: ``mae``, ``rmse``, ``r`` and ``coverage_90``,
+    each also as ``*_std`` over the splits, ``split_*`` for each, and ``site_*`` at the held-out
+    site. By ``other`` model too: the chances ``p_better``, ``p_equivalent`` and ``p_worse`` that
+    the MAE is lower, within ``rope`` of the other's, or higher. ``baseline_mae`` is the mean's.
     """
     methods = [methods] if isinstance(methods, str) else list(dict.fromkeys(methods))
     for method in methods or [""]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from dask.system import CPU_COUNT
+from threadpoolctl import threadpool_limits
 from tqdm.auto import tqdm
 
 from xchm.networks.dimensions import PLOT_METHODS
