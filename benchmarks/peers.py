@@ -83,7 +83,8 @@ class _Unrolled(torch.nn.Module):
 
 
 def _onnx(network, sample, precision):
-    return _export(network, sample[:, :, :48, :48].tobytes(), sample.shape[:2], precision)
+    corner = sample[:, :, :64, :64]
+    return _export(network, corner.tobytes(), corner.shape, precision)
 
 
 @cache
@@ -91,7 +92,7 @@ def _export(network, sample, shape, precision):
     import onnx
     from onnxruntime import quantization
 
-    sample = np.frombuffer(sample, np.float32).reshape(*shape, 48, 48).copy()
+    sample = np.frombuffer(sample, np.float32).reshape(shape).copy()
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         path, axes = Path(folder, "member.onnx"), {"images": {2: "y", 3: "x"}}
         module, inputs = _Unrolled(network, precision in INTEGERS), (torch.from_numpy(sample),)

@@ -5,6 +5,7 @@
 
 The imagery is simulated, and 512 px square unless ``$XCHM_BENCHMARK_SIZE`` says otherwise. The
 model is trained here first, as its halo and its tolerance of rounding must be real ones.
+Pytest's cache keeps it.
 """
 
 import os
@@ -29,14 +30,16 @@ TILES = SIZE // 2, SIZE // 4, SIZE // 8
 TRIAL_DATES = 5
 
 
-def fitted(architecture):
-    cube, height = xchm.sample.forest(96, DATES, seed=0, level="L1C")
-    return cube.chm.fit(height, architecture=architecture, max_steps=100, device="cpu")
+def fitted(architecture, cache):
+    if not (path := cache.mkdir("models") / f"{architecture}.safetensors").exists():
+        cube, height = xchm.sample.forest(96, DATES, seed=0, level="L1C")
+        cube.chm.fit(height, architecture=architecture, max_steps=100, device="cpu").save(path)
+    return xchm.Model.load(path)
 
 
 @pytest.fixture(scope="module")
-def model():
-    return fitted("convlstm")
+def model(pytestconfig):
+    return fitted("convlstm", pytestconfig.cache)
 
 
 @pytest.fixture(scope="module")
@@ -188,9 +191,9 @@ def test_peer(benchmark, model, images, table, name):
     assert np.isfinite(height).all()
 
 
-def test_attention(benchmark, cube, table):
+def test_attention(benchmark, cube, table, cache):
     """Another network, so only its time is set beside the ConvLSTM's."""
-    model = fitted("attention")
+    model = fitted("attention", cache)
     result = benchmark.pedantic(
         lambda: cube.chm.predict(model, device="cpu").compute(), rounds=3, warmup_rounds=1
     )
