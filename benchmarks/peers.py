@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from xchm.networks.cpu.engines import has_bfloat16
+from xchm.networks.cpu.bfloat16 import has_bfloat16
 from xchm.networks.cpu.simd import INSTRUCTIONS
 from xchm.networks.dimensions import HIDDEN
 

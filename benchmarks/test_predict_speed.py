@@ -21,7 +21,7 @@ from dask.system import CPU_COUNT
 import xchm
 from benchmarks.networks import BANDS, DATES, FLOP, seconds, training_steps
 from benchmarks.peers import FLOATS, PEERS
-from xchm.networks.cpu.engines import fastest_engine
+from xchm.networks.cpu.choice import fastest_engine
 from xchm.networks.scaling import standardise
 from xchm.networks.threads import one_thread
 

@@ -14,11 +14,12 @@ from benchmarks.networks import lively_network, numbers
 from tests.helpers import paper_network
 from xchm.networks.architectures import build_ensemble, trainable
 from xchm.networks.convlstm import ConvLSTM
-from xchm.networks.cpu import engines
-from xchm.networks.cpu.engines import BFloat16Engine, Int16Engine, WinogradEngine
+from xchm.networks.cpu import bfloat16, choice
+from xchm.networks.cpu.bfloat16 import BFloat16Engine
 from xchm.networks.cpu.matmul import depths, matmul
 from xchm.networks.cpu.pairs import HAS_PAIRS
 from xchm.networks.cpu.quantising import quantise_columns, quantise_row
+from xchm.networks.cpu.sweeping import Int16Engine, WinogradEngine
 from xchm.networks.dimensions import ARCHITECTURES, receptive_radius
 from xchm.networks.scaling import standardise
 from xchm.networks.threads import one_thread
@@ -109,7 +110,7 @@ def test_native_bfloat16_rounds_as_its_stand_in_does(monkeypatch):
     network, (images, valid) = lively_network(13, 3), series(3, 2, 13, 5, 7)
     results = []
     for native in True, False:
-        monkeypatch.setattr(engines, "has_bfloat16", lambda native=native: native)
+        monkeypatch.setattr(bfloat16, "has_bfloat16", lambda native=native: native)
         results.append(run(BFloat16Engine(network), images, valid))
     np.testing.assert_allclose(*results, atol=2e-3)
     assert np.abs(results[1] - run(WinogradEngine(network), images, valid)).max() > 1e-4
@@ -118,16 +119,16 @@ def test_native_bfloat16_rounds_as_its_stand_in_does(monkeypatch):
 @pytest.mark.parametrize("slow", [WinogradEngine, BFloat16Engine])
 def test_the_race_picks_the_faster_engine(monkeypatch, slow):
     clock = [0.0]
-    monkeypatch.setattr(engines, "has_bfloat16", lambda: True)
-    monkeypatch.setattr(engines, "HAS_PAIRS", False)
-    monkeypatch.setattr(engines, "_race", engines._race.__wrapped__)
-    monkeypatch.setattr(engines.time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(choice, "has_bfloat16", lambda: True)
+    monkeypatch.setattr(choice, "HAS_PAIRS", False)
+    monkeypatch.setattr(choice, "_race", choice._race.__wrapped__)
+    monkeypatch.setattr(choice.time, "perf_counter", lambda: clock[0])
     for engine in WinogradEngine, BFloat16Engine:
         cost = 2 if engine is slow else 1
         monkeypatch.setattr(
             engine, "_advance", lambda *_, cost=cost: clock.append(clock.pop() + cost)
         )
-    assert {engines.fastest_engine(4), slow} == {WinogradEngine, BFloat16Engine}
+    assert {choice.fastest_engine(4), slow} == {WinogradEngine, BFloat16Engine}
 
 
 @pytest.mark.parametrize("architecture", ["convlstm", "attention"])
@@ -176,7 +177,10 @@ def test_which_networks_know_order_and_season():
 
 
 def test_kernels_hold_at_the_other_vector_width(tmp_path):
-    """AVX-512 machines use 32 lanes and the others 16; LLVM can split either."""
+    """AVX-512 machines use 32 lanes and the others 16; LLVM can split either.
+
+    oneDNN is held to AVX2 here, as on an older processor.
+    """
     program = (
         "import xchm.networks.cpu.simd as simd; from llvmlite import ir\n"
         "simd.LANES = 48 - simd.LANES\n"
@@ -187,8 +191,9 @@ def test_kernels_hold_at_the_other_vector_width(tmp_path):
         "t.test_fast_training_has_the_references_gradients('convlstm')\n"
         "t.test_fast_training_has_the_references_gradients('attention')\n"
         "t.test_the_attention_engine_matches_its_reference()\n"
+        "assert not t.HAS_PAIRS or t.choice.fastest_engine(13) is t.Int16Engine\n"
     )
-    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path), "ONEDNN_MAX_CPU_ISA": "AVX2"}
     root = os.path.dirname(os.path.dirname(__file__))  # noqa: PTH120
     done = subprocess.run([sys.executable, "-c", program], env=environment, cwd=root, check=False)
     assert done.returncode == 0

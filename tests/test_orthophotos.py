@@ -89,6 +89,13 @@ def test_each_kind_of_missing_pixel(meadow, tmp_path, kind, masked):
     np.testing.assert_allclose(found, np.where(shown, rgb / 255, np.nan), rtol=1e-6)
 
 
+def test_reflectance_with_nodata_in_one_band(meadow, tmp_path):
+    values = meadow[0].values / np.float32(255)
+    values[3, 5, 7] = -10_000
+    found = pixels(write(tmp_path / "a.tif", meadow[0], values, nodata=-10_000))
+    assert np.argwhere(np.isnan(found).all(0)).tolist() == [[5, 7]]
+
+
 def test_finer_imagery_is_averaged_and_coarser_refused(meadow):
     photo = open_photo(meadow[0], None)
     expected = meadow[0].coarsen(x=3, y=3).mean().values / 255

@@ -14,8 +14,8 @@ import xchm.mapping.tile
 from tests.helpers import assert_same_map, deviations, no_computing, paper_network, random_model
 from xchm import CubeError, Model, ModelError, XchmError
 from xchm.networks import architectures
-from xchm.networks.cpu import engines
-from xchm.networks.cpu.engines import BFloat16Engine
+from xchm.networks.cpu import choice, engines
+from xchm.networks.cpu.bfloat16 import BFloat16Engine
 
 
 def exact(cube, model, **options):
@@ -69,7 +69,7 @@ def test_the_default_path_is_within_its_budget(trained, monkeypatch, rounding):
     model, cube, truth = trained
     assert model.spec.tolerates_half
     if rounding:
-        monkeypatch.setattr(engines, "fastest_engine", lambda _: BFloat16Engine)
+        monkeypatch.setattr(choice, "fastest_engine", lambda _: BFloat16Engine)
         monkeypatch.setattr(xchm.mapping.tile, "_loaded", defaultdict(OrderedDict))
     result, reference = cube.chm.predict(model, chunks=24).compute(), exact(cube, model)
     errors = deviations(result, reference)

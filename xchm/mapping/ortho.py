@@ -7,12 +7,12 @@ corner. A tile is read one row of cells at a time.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import product
 from typing import Any
 
 import numpy as np
 import xarray as xr
-from cachetools.func import lru_cache
 
 from xchm.grid import Frame, Grid, Window, spans
 from xchm.imagery.ortho.lens import Lens

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import xarray as xr
 
@@ -23,7 +23,7 @@ from xchm.options import OPTIONS
 
 
 def predict(
-    data: xr.Dataset | xr.DataArray,
+    data: Any,
     model: Model | str | os.PathLike[str] | None = None,
     *,
     precision: Literal["auto", "exact"] = "auto",
@@ -57,8 +57,8 @@ def predict(
     The target (``height``), ``variance``, its parts ``aleatoric`` and ``epistemic``, ``n_obs``
     and ``unfamiliar``, on the cube's grid. A pixel with too few observations is NaN.
 
-    A model from `fit_plots` maps an orthophoto, on pixels an eighth of a plot wide. With several
-    targets, each has its ``<target>_variance``.
+    A model from `fit_plots` maps an orthophoto or its path, on pixels an eighth of a plot wide.
+    With several targets, each has its ``<target>_variance``.
     """
     if isinstance(model := find_any_model(model), PlotModel):
         from xchm.mapping.ortho import map_ortho

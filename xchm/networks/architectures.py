@@ -46,7 +46,8 @@ def build_ensemble(
                 engine = fused_engine if fused else partial(Plain, half=half)
                 return Feeder(engine(networks, scaling, device), device)
         if isinstance(networks[0], ConvLSTM):
-            from xchm.networks.cpu.engines import ConvLSTMEnsemble, WinogradEngine, fastest_engine
+            from xchm.networks.cpu.choice import WinogradEngine, fastest_engine
+            from xchm.networks.cpu.engines import ConvLSTMEnsemble
 
             kind = fastest_engine(len(scaling[0])) if half else WinogradEngine
             return ConvLSTMEnsemble(networks, scaling, kind)
@@ -68,7 +69,8 @@ def fused_engine(networks: Sequence[Any], scaling: Scaling, device: torch.device
 def rounding_ensembles(networks: Sequence[Any], scaling: Scaling) -> list[Ensemble]:
     """The kinds of arithmetic that ``half`` may mean, or coarser ones, run on the processor."""
     if isinstance(networks[0], ConvLSTM):
-        from xchm.networks.cpu.engines import ROUNDING_ENGINES, ConvLSTMEnsemble
+        from xchm.networks.cpu.choice import ROUNDING_ENGINES
+        from xchm.networks.cpu.engines import ConvLSTMEnsemble
 
         return [ConvLSTMEnsemble(networks, scaling, kind) for kind in ROUNDING_ENGINES]
     return [Feeder(Plain(networks, scaling, _CPU, half=True), _CPU)]

@@ -16,7 +16,7 @@ from xchm.reference.reading import Reading
 from xchm.reference.survey import Survey
 from xchm.reference.units import Gauge
 
-MOST_PLOTS, MOST_TARGETS = 2000, 16
+MOST_PLOTS, MOST_TARGETS = 2000, 12  # Their forests then fit in a model file.
 Targets = str | Sequence[str] | Mapping[str, str]
 _IDS = "plotid", "plot", "plotname", "plotno", "id", "name", "sampleid", "sample", "quadrat"
 
@@ -62,7 +62,7 @@ def read_plots(
         raise LabelError(f"There are {measured.sum():,} plots. Select at most {MOST_PLOTS:,}.")
     if (unplaced := measured & ~np.isfinite(shapely.bounds(shapes)).all(1)).any():
         raise LabelError(
-            f"No position is given for {some(names[unplaced])}. Add it, or the row must go."
+            f"No position is given for {some(names[unplaced])}. Add it, or delete the row."
         )
     sites = None
     if site_column is not None:

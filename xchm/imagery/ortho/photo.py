@@ -12,13 +12,14 @@ import xarray as xr
 
 from xchm.errors import CubeError
 from xchm.files import public_name
-from xchm.grid import Grid, Window, located
+from xchm.grid import TILE, Grid, Window, located
 from xchm.grid.ground import pixel_metres
 from xchm.imagery.metadata import SIMULATED
 from xchm.imagery.ortho.bands import HOW, name_bands
-from xchm.imagery.sources import layer_tokens, sliceable
+from xchm.imagery.sources import is_lazy_file, layer_tokens, sliceable
 
 _GDAL_CACHE = 128 * 2**20  # By default it grows to a twentieth of the machine's memory.
+DIM = 0.25  # Many 16-bit images use less of their range than this.
 _MOST_BRIGHTER = 4
 _SAMPLE_SIDE, _SAMPLE_PLACES, _SAMPLES = 32, 24, 12
 
@@ -64,6 +65,8 @@ class Photo:
             values[np.isnan(values)] = self.nodata
         low, high = values.min(0), values.max(0)
         missing = ~(high > 0) | (low == self.full) | ((low == self.nodata) & (high == low))
+        if self.nodata is not None and not 0 <= self.nodata <= self.full:
+            missing |= (low == self.nodata) | (high == self.nodata)
         if "alpha" in self.names:
             missing |= ~(raw[self.names.index("alpha")] > 0)
         values = values.clip(min=0, out=values) * np.float32(1 / self.full)
@@ -102,6 +105,8 @@ def _stacked(image: xr.Dataset) -> xr.DataArray:
     if len(layers) < 2:
         return first
     names = [f"{key} {layer.attrs.get('long_name', '')}" for key, layer in layers.items()]
+    if any(is_lazy_file(layer.variable) for layer in layers.values()):
+        image = image.chunk(x=2 * TILE, y=2 * TILE)  # Stacking would read it whole.
     bands = image[list(layers)].to_dataarray("band").assign_coords(band=names)
     return bands.assign_attrs(first.encoding | first.attrs)
 
@@ -159,6 +164,8 @@ def _sample(photo: Photo) -> np.ndarray:
 
 def check_brightness(photo: Photo, brightness: float, other: str) -> None:
     """So large a difference is one of scale, as between 12 and 16 bits, and not of light."""
+    if photo.full == 255 and brightness >= DIM:
+        return  # Eight bits leave no doubt, and a small area may just be dark.
     if not 1 / _MOST_BRIGHTER < (ratio := photo.brightness / brightness) < _MOST_BRIGHTER:
         raise CubeError(
             f"For its type, the numbers in {photo.name} are {ratio:.2g} times those in {other}. "

@@ -72,7 +72,7 @@ def _layers(image: Array, bands: Sequence[str]) -> Array:
     if "nir" in band:
         index = (band["nir"] - band["red"]) / (band["nir"] + band["red"] + _TINY)
         light = (total - band["nir"]) / (len(band) - 1)
-    else:  # Excess green (Woebbecke et al. 1995, doi:10.13031/2013.27838).
+    else:  # Excess green, as a share of the brightness.
         index, light = (2 * band["green"] - band["red"] - band["blue"]) / total, total / 3
     return np.concatenate([[index, light], image, image / total])
 

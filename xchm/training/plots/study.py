@@ -11,7 +11,7 @@ import numpy as np
 from xchm.errors import CubeError, LabelError
 from xchm.imagery.ortho.bands import best_set
 from xchm.imagery.ortho.lens import Lens
-from xchm.imagery.ortho.photo import check_brightness, open_photo
+from xchm.imagery.ortho.photo import DIM, check_brightness, open_photo
 from xchm.model.plot_spec import SIDES
 from xchm.reference.plots import Targets, read_plots
 from xchm.training.plots.placing import Places, place, plot_size
@@ -19,7 +19,6 @@ from xchm.training.recipe import check_range
 
 FEWEST_PLOTS = 15
 _MOST_BYTES = 4e9
-_DIM = 0.25  # Many 16-bit images use little of their range.
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +91,7 @@ def open_study(
     brightness = photos[0].brightness
     for photo in photos:
         check_brightness(photo, brightness, photos[0].name)
-    white = 1.0 if brightness >= _DIM else 1.25 * brightness
+    white = 1.0 if brightness >= DIM else 1.25 * brightness
     lenses = [Lens(photo, used, size / side, white) for photo in photos]
 
     kept, places, tiles = place(table, lenses, side, skip_outside)
