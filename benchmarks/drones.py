@@ -6,7 +6,6 @@
 No field data go with these orthophotos. A plot's target is derived: the mean of a height model.
 """
 
-import resource
 import subprocess
 import sys
 import tempfile
@@ -25,6 +24,7 @@ from dask.system import CPU_COUNT
 
 import xchm
 from benchmarks.data import folder
+from benchmarks.processes import peak_megabytes
 from xchm.networks.dimensions import PLOT_METHODS
 from xchm.training.plots.folds import deal, rotate
 from xchm.training.plots.forest import tuned_forest, walk
@@ -158,7 +158,7 @@ def speed():
             line = (
                 f"{side:,}² px: {taken:.1f} s, {(9 * repeats) ** 2 / taken:.0f} m²/s, {peak:.0f} MB"
             )
-            if repeats < 6:
+            if repeats == 1:
                 tops = range(0, side - model.spec.side + 1, model.spec.side // 2)
                 with ProcessPoolExecutor(CPU_COUNT, get_context("spawn")) as pool:
                     row = partial(_peer_row, path, side=model.spec.side)
@@ -174,7 +174,7 @@ def _map(path, model):
     xchm.predict(rioxarray.open_rasterio(path)[:, :400, :400], model).compute()
     start = time.perf_counter()
     xchm.predict(path, model).chm.to_zarr(f"{path}.zarr")
-    print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+    print(time.perf_counter() - start, peak_megabytes())
 
 
 if __name__ == "__main__":

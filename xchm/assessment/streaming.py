@@ -22,12 +22,12 @@ from xchm.imagery.probe import on_cluster
 from xchm.imagery.sources import sliceable
 from xchm.mapping.running import thread_count
 from xchm.options import OPTIONS
+from xchm.sharing import small_gdal_cache
 
 T = TypeVar("T")
 R = TypeVar("R")
 SIDE = 1024
 _MOST_THREADS = 16
-_GDAL_CACHE = 256 * 2**20  # By default it grows to a twentieth of the machine's memory.
 
 
 def tiling(layer: xr.Variable) -> dict[tuple[int, int], Window]:
@@ -69,20 +69,18 @@ def _pool(threads: int, process: int) -> ThreadPoolExecutor:
 
 def sweep(work: Callable[[T], R], windows: Sequence[T], title: str) -> Iterator[R]:
     """The results in order, with only a few of them held at a time."""
-    from rasterio.env import get_gdal_config, set_gdal_config
     from tqdm.auto import tqdm
 
     threads = min(thread_count(), _MOST_THREADS * (1 + on_cluster()))
     pool, running = ThreadPoolExecutor(threads, "xchm-sweep"), deque[Future[R]]()
-    cache_size = get_gdal_config("GDAL_CACHEMAX")
+    counted = tqdm(windows, title, unit="tile", delay=2, disable=not OPTIONS["progress"])
     try:
-        set_gdal_config("GDAL_CACHEMAX", min(cache_size, _GDAL_CACHE))
-        for window in tqdm(windows, title, unit="tile", delay=2, disable=not OPTIONS["progress"]):
-            running.append(pool.submit(work, window))
-            if len(running) > 2 * threads:
+        with small_gdal_cache():
+            for window in counted:
+                running.append(pool.submit(work, window))
+                if len(running) > 2 * threads:
+                    yield running.popleft().result()
+            while running:
                 yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-        set_gdal_config("GDAL_CACHEMAX", cache_size)

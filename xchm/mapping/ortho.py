@@ -7,6 +7,7 @@ corner. A tile is read one row of cells at a time.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import lru_cache
 from itertools import product
 from typing import Any
@@ -72,7 +73,7 @@ def _map_tile(shared: tuple[Lens, PlotModel], window: Window, device: str | None
     lens, model = shared
     spec = model.spec
     corners = [range(s.start // PIXELS_A_CELL, (s.stop - 1) // PIXELS_A_CELL + 2) for s in window]
-    with borrowed("cpu" if spec.method == "forest" else device) as chosen:
+    with nullcontext("cpu") if spec.method == "forest" else borrowed(device) as chosen:
         nodes, seen = _slide(lens, model, _predictor(model, chosen), *corners)
     inner = tuple(
         slice(s.start % PIXELS_A_CELL, s.start % PIXELS_A_CELL + s.stop - s.start) for s in window

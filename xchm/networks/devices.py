@@ -5,14 +5,15 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
 
 from xchm.errors import XchmError
+from xchm.sharing import shared
 
 _locks: dict[torch.device, threading.Lock] = {}
-_counting, _users, _settings = threading.Lock(), 0, ExitStack()
 
 
 def parse_device(device: str) -> torch.device:
@@ -55,22 +56,7 @@ def exclusive(device: torch.device) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _strict_cudnn() -> Iterator[None]:
-    """By default cuDNN rounds float32 operands to ten bits, and sums gradients in any order.
-
-    The setting is the whole process's, so it lasts until no GPU is in use.
-    """
-    global _users
-    with _counting:
-        if not _users:
-            flags = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
-            _settings.enter_context(flags)
-        _users += 1
-    try:
-        yield
-    finally:
-        with _counting:
-            _users -= 1
-            if not _users:
-                _settings.close()
+@shared
+def _strict_cudnn() -> AbstractContextManager[Any]:
+    """By default cuDNN rounds float32 operands to ten bits, and sums gradients in any order."""
+    return torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)

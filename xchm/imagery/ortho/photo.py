@@ -17,8 +17,8 @@ from xchm.grid.ground import pixel_metres
 from xchm.imagery.metadata import SIMULATED
 from xchm.imagery.ortho.bands import HOW, name_bands
 from xchm.imagery.sources import is_lazy_file, layer_tokens, sliceable
+from xchm.sharing import small_gdal_cache
 
-_GDAL_CACHE = 128 * 2**20  # By default it grows to a twentieth of the machine's memory.
 DIM = 0.25  # Many 16-bit images use less of their range than this.
 _MOST_BRIGHTER = 4
 _SAMPLE_SIDE, _SAMPLE_PLACES, _SAMPLES = 32, 24, 12
@@ -47,10 +47,8 @@ class Photo:
         return layer_tokens([self.layer]), self.grid.bounds, self.names, self.nodata, self.full
 
     def raw(self, window: Window) -> np.ndarray:
-        import rasterio
-
         try:
-            with rasterio.Env(GDAL_CACHEMAX=_GDAL_CACHE):
+            with small_gdal_cache():
                 if (source := sliceable(self.layer)) is None:
                     return self.layer.data[:, *window].compute(scheduler="synchronous")
                 return np.asarray(source[:, *window])
