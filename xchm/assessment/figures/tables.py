@@ -171,10 +171,10 @@ def _methods(figure: Figure, table: xr.Dataset) -> None:
         one = table.sel(target=target)
         units, rope = {"units": one["units"].item()}, float(one["rope"])
         errors.plot(methods, one["split_mae"], "o", color=BLUE, alpha=0.5, markersize=4)
-        errors.axhline(float(one["baseline_mae"]), color=GREY, linestyle="--", label="The mean")
+        errors.axhline(baseline := float(one["baseline_mae"]), color=GREY, linestyle="--")
+        errors.text(-0.45, 0.98 * baseline, "Predicting the mean", color=GREY, va="top", size=8)
         errors.set(title=target, ylabel=with_units("MAE a split", units), ylim=0)
         errors.set_xlim(-0.5, len(methods) - 0.5)
-        errors.legend()
         for axes, (method, other) in zip(posteriors, pairs, strict=True):
             _posterior(axes, one.sel(model=method, other=other), rope, table.sizes["split"] - 1)
             axes.set_xlabel(with_units(f"MAE of {method} less {other}", units), size="small")
