@@ -14,7 +14,6 @@ from xchm.model.footprint import Footprint, Region
 from xchm.model.plot_spec import SPLIT, PlotSpec
 from xchm.model.plots import PlotModel
 from xchm.networks.dimensions import PlotMethod
-from xchm.networks.plots.features import plant_levels
 from xchm.reference.plots import Targets
 from xchm.reference.rasterize import check_keywords
 from xchm.training.plots.folds import FOLDS, Split, deal, rotate
@@ -70,6 +69,8 @@ def fit_plots(
     trials, pretrained
         For "pseudolabel": runs of t-SNE a batch, and a folder that stands in for the model hub.
     """
+    from xchm.networks.plots.features import plant_levels
+
     check_method(method)
     study, settings = prepare_study(ortho, plots, targets, size, keywords)
     everything = np.ones(len(study.places), bool)

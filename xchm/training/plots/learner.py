@@ -9,7 +9,6 @@ from importlib import import_module
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from dask.system import CPU_COUNT
 from threadpoolctl import threadpool_limits
 from tqdm.auto import tqdm
 
@@ -66,6 +65,8 @@ def learn_all(
     method: str, learn: Learner, study: Study, splits: Sequence[Split]
 ) -> Iterator[Fitted]:
     """Small tiles don't fill a team of threads, so their splits take a core each."""
+    from dask.system import CPU_COUNT
+
     side_by_side = method != "forest" and study.side <= _SMALL
 
     def fit(split: Split) -> Fitted:
