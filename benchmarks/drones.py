@@ -150,7 +150,7 @@ def speed():
     model = ortho.chm.fit_plots(plots, targets=["cover", "height", "biomass"])
     with tempfile.TemporaryDirectory() as work:
         model.save(saved := Path(work, "model.safetensors"))
-        for repeats in 1, 2, 6:
+        for repeats in 1, 2, 4:
             _write(ortho, repeats, path := Path(work, f"{repeats}.tif"))
             command = [sys.executable, "-m", "benchmarks.drones", "_map", path, saved]
             taken, peak = map(float, subprocess.check_output(command).split())

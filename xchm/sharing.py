@@ -5,10 +5,10 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 Setting = Callable[[], AbstractContextManager[Any]]
-_GDAL_CACHE = 256 * 2**20
 
 
 def shared(setting: Setting) -> Setting:
@@ -33,15 +33,21 @@ def shared(setting: Setting) -> Setting:
     return hold
 
 
-@shared
-@contextmanager
-def small_gdal_cache() -> Iterator[None]:
+def small_gdal_cache(megabytes: Literal[64, 256] = 256) -> AbstractContextManager[Any]:
     """By default it grows to a twentieth of the machine's memory."""
+    return _CACHES[megabytes]()
+
+
+@contextmanager
+def _gdal_cache(megabytes: int) -> Iterator[None]:
     from rasterio.env import get_gdal_config, set_gdal_config
 
     size = get_gdal_config("GDAL_CACHEMAX")
-    set_gdal_config("GDAL_CACHEMAX", min(size, _GDAL_CACHE))
+    set_gdal_config("GDAL_CACHEMAX", min(size, megabytes * 2**20))
     try:
         yield
     finally:
         set_gdal_config("GDAL_CACHEMAX", size)
+
+
+_CACHES = {megabytes: shared(partial(_gdal_cache, megabytes)) for megabytes in (64, 256)}

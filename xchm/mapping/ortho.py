@@ -26,7 +26,7 @@ from xchm.model.plots import PlotModel
 
 _LEAST_MAPPED = 0.45  # Of a square. One on a straight edge shows half.
 PIXELS_A_CELL = 4
-_TILE_PIXELS, _MOST_CELLS = 6000, 64  # A tile's side in the orthophoto's pixels, and in cells.
+_TILE_PIXELS, _MOST_CELLS = 3100, 64  # A tile's side in the orthophoto's pixels, and in cells.
 
 
 def map_grid(lens: Lens, side: int) -> Grid:

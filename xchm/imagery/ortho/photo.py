@@ -48,7 +48,7 @@ class Photo:
 
     def raw(self, window: Window) -> np.ndarray:
         try:
-            with small_gdal_cache():
+            with small_gdal_cache(64):
                 if (source := sliceable(self.layer)) is None:
                     return self.layer.data[:, *window].compute(scheduler="synchronous")
                 return np.asarray(source[:, *window])
