@@ -12,7 +12,7 @@ from xchm.mapping.storage import cog
 
 
 def test_a_lazy_map_runs_once_and_resumes(archive, tmp_path, monkeypatch):
-    runs, map_tile, write = [], graph.map_tile, cog._write
+    runs, map_tile, write = [], graph.map_tile, cog.write_geotiff
     monkeypatch.setattr(graph, "map_tile", lambda *a: runs.append(1) or map_tile(*a))
     result = xchm.open_stac(archive.items).chm.predict(archive.model, precision="exact", chunks=48)
 
@@ -22,7 +22,7 @@ def test_a_lazy_map_runs_once_and_resumes(archive, tmp_path, monkeypatch):
         write(data, variable, *arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(cog, "_write", full_disk)
+        patch.setattr(cog, "write_geotiff", full_disk)
         with pytest.raises(OSError, match="No space"):
             result.chm.to_cog(tmp_path)
     assert not list(tmp_path.glob("*.tif"))

@@ -22,4 +22,4 @@ class AssetError(OSError, CubeError):
 
 
 class StoreError(OSError, XchmError):
-    """A map's store is unfinished, belongs to another job, or can't be reached."""
+    """A store is unfinished, belongs to another job, or can't be reached or written."""

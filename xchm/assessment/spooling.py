@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from tempfile import TemporaryDirectory
 
 import xarray as xr
 
 from xchm.assessment.streaming import SIDE, read, sweep, tiling
 from xchm.assessment.view import View
+from xchm.files import scratch
 from xchm.imagery.sources import sliceable
 
 
@@ -24,7 +24,7 @@ def computed(view: View) -> Iterator[View]:
         return
     layers = {str(n): v.variable for n, v in view.data.items() if v.dims[-2:] == ("y", "x")}
     windows = list(tiling(view.layers[0]).values())
-    with TemporaryDirectory(prefix="xchm-map-") as folder:
+    with scratch("map") as folder:
         empty = {
             n: (v.dims, da.empty(v.shape, dtype=v.dtype, chunks=SIDE)) for n, v in layers.items()
         }

@@ -11,6 +11,7 @@ import pandas as pd
 import xarray as xr
 
 import xchm
+from xchm.cli.saving import train_and_save
 from xchm.errors import XchmError
 from xchm.files import staged
 from xchm.pages import number
@@ -37,11 +38,7 @@ def run(options: Namespace) -> None:
 
 
 def _fit(options: Namespace, keywords: dict[str, Any]) -> None:
-    with staged(options.output, options.overwrite) as draft:
-        model = xchm.fit_plots(options.ortho, options.plots, **keywords)
-        model.save(draft)
-    print(model)
-    print(f"Wrote {options.output}")
+    train_and_save(options, lambda: xchm.fit_plots(options.ortho, options.plots, **keywords))
 
 
 def _compare(options: Namespace, keywords: dict[str, Any]) -> None:

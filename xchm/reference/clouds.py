@@ -11,11 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 
 from xchm.errors import LabelError
+from xchm.files import scratch
 from xchm.grid import Grid, Window, window_shape
 from xchm.options import OPTIONS
 from xchm.reference.canopy import REACH, RECORD, above_ground, highest
@@ -54,13 +54,13 @@ def cloud_labels(clouds: Sequence[Cloud], grid: Grid, reading: Reading) -> Label
     gauge, pixels, sorted_points, groundless = Gauge("m", 1.0, reading), [], 0, 0
     total, quiet = sum(cloud.count for cloud in windows), not OPTIONS["progress"]
     with (
-        TemporaryDirectory(prefix="xchm-points-") as folder,
+        scratch("points") as folder,
         tqdm(
             None, "Reading points", total, unit="", unit_scale=True, disable=quiet, delay=2
         ) as bar,
         ThreadPoolExecutor(min(CPU_COUNT, MOST_THREADS), "xchm-points") as pool,
     ):
-        tiles = _Tiles(Path(folder), grid, side)
+        tiles = _Tiles(folder, grid, side)
 
         def finish(place: Place) -> tuple[int, tuple[np.ndarray, ...] | None]:
             points, window = tiles.take(place), tile_at(place, grid, side)

@@ -6,14 +6,14 @@ import os
 import shutil
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 from uuid import uuid4
 
 from xchm.errors import StoreError, XchmError
-from xchm.files import public_name
+from xchm.files import drafts_in, public_name, put_in_place, scratch, writing_to
 from xchm.options import OPTIONS
 from xchm.transfer import TransferError, filesystem, patiently
 
@@ -64,22 +64,22 @@ class Folder:
 
     def write(self, name: str, content: bytes) -> None:
         draft = Path(self.url, WORK, f"{uuid4().hex}.part")
-        draft.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())  # Or a power cut could keep a tile's mark and lose its pixels.
-        self.take(draft, name)
+        with writing_to(self):
+            draft.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                draft.write_bytes(content)
+                self.take(draft, name)
+            finally:
+                draft.unlink(missing_ok=True)
 
     def take(self, source: Path, name: str) -> None:
-        """Move a file in from `scratch`."""
+        """Move a file in from `drafts`."""
         Path(self.url, name).parent.mkdir(parents=True, exist_ok=True)
-        source.replace(Path(self.url, name))
+        put_in_place(source, Path(self.url, name))
 
-    def scratch(self) -> Path | None:
-        """Where to make files for `take`; None is the system's temporary folder."""
-        Path(self.url, WORK).mkdir(parents=True, exist_ok=True)
-        return Path(self.url, WORK)
+    def drafts(self) -> AbstractContextManager[Path]:
+        """Where to make files for `take`."""
+        return drafts_in(Path(self.url), "drafts-")
 
     def move(self, moves: Mapping[str, str]) -> None:
         for old, new in moves.items():
@@ -142,8 +142,8 @@ class _Bucket(Folder):
     def take(self, source: Path, name: str) -> None:
         self._do(lambda store, root: store.put_file(str(source), f"{root}/{name}"))
 
-    def scratch(self) -> None:
-        return None
+    def drafts(self) -> AbstractContextManager[Path]:
+        return scratch("drafts")
 
     def move(self, moves: Mapping[str, str]) -> None:
         def copy(old: str) -> None:

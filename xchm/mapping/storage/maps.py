@@ -26,6 +26,8 @@ from xchm.mapping.storage.layout import Layout
 from xchm.options import OPTIONS
 from xchm.transfer import hushed
 
+Journals = list[tuple[Journal, Entry]]
+
 
 def to_zarr(
     data: xr.Dataset | xr.DataArray,
@@ -68,8 +70,7 @@ def write_map(folder: Folder, layout: Layout, overwrite: bool, assume_same: bool
 
     skipped = sorted(layout.rest.attrs.get("skipped_items", "").split())
     wanted = Entry(layout.facts(), len(layout.places()), staged=False, skipped=skipped)
-    begun = _resume(folder, wanted, overwrite, assume_same) or _begin(folder, wanted, overwrite)
-    if begun is None:
+    if (begun := _claim(folder, wanted, overwrite, assume_same)) is None:
         return False
     journal, entry = begun
     attrs = {"xchm_job": journal.id, "skipped_items": " ".join(entry.skipped)}
@@ -91,41 +92,61 @@ def write_map(folder: Folder, layout: Layout, overwrite: bool, assume_same: bool
     return True
 
 
-def _resume(
+def _claim(
     folder: Folder, wanted: Entry, overwrite: bool, assume_same: bool
 ) -> tuple[Journal, Entry] | None:
-    for journal, entry in find_journals(folder):
+    """No lock works on every store. So a run writes its journal, and then looks for rivals."""
+    others = find_journals(folder)
+    if resumed := _resume(others, wanted, overwrite, assume_same):
+        return resumed
+    if (journal := _begin(folder, wanted, overwrite, others)) is None:
+        return None
+    if any(rival.id != journal.id for rival, _ in find_journals(folder)):
+        journal.discard()
+        raise StoreError(f"Another run has just begun to write {folder}. Choose another store.")
+    if is_finished(folder) and not journal.staged:  # A rival has come and gone meanwhile.
+        journal.discard()
+        return _claim(folder, wanted, overwrite, assume_same)
+    return journal, wanted
+
+
+def _resume(
+    journals: Journals, wanted: Entry, overwrite: bool, assume_same: bool
+) -> tuple[Journal, Entry] | None:
+    for journal, entry in journals:
         facts = wanted.facts | ({"recipe": entry.facts.get("recipe")} if assume_same else {})
         if facts == entry.facts:
-            entry.skipped = sorted({*entry.skipped, *wanted.skipped})
-            journal.save(entry)
+            if not set(wanted.skipped) <= set(entry.skipped):
+                entry.skipped = sorted({*entry.skipped, *wanted.skipped})
+                journal.check_open()
+                journal.save(entry)
             return journal, entry
         if not overwrite:
             raise refuse_other_job(journal, entry, facts)
     return None
 
 
-def _begin(folder: Folder, entry: Entry, overwrite: bool) -> tuple[Journal, Entry] | None:
-    children, others = folder.children(), find_journals(folder)
+def _begin(folder: Folder, entry: Entry, overwrite: bool, others: Journals) -> Journal | None:
+    children = folder.children()
+    busy = others or find_journals(folder)
     entry.staged = "." not in children and is_finished(folder)
     journal = Journal(folder, job_id(entry.facts), entry.staged)
-    if children - {WORK} and not (entry.staged or others):
+    if children - {WORK} and not (entry.staged or busy):
         raise FileExistsError(f"{folder} already exists and is no Zarr store. Choose another name.")
     if entry.staged and not overwrite:
         if _finished_job(folder) == (journal.id, entry.skipped):
-            folder.remove_tree(WORK)
+            if not busy:
+                folder.remove_tree(WORK)
             return None
         raise FileExistsError(
             f"{folder} already holds another map. Choose another name, or pass overwrite=True."
         )
-    journal.clear_marks()  # A late worker of an earlier run may have left a mark.
+    if not busy or others:
+        journal.clear_marks()  # A late worker of an earlier run may have left a mark.
     journal.save(entry)
     for other, _ in others:
         other.discard()
-    if len(find_journals(folder)) > 1:
-        journal.discard()
-        raise StoreError(f"Another run has just begun to write {folder}. Choose another store.")
-    return journal, entry
+    return journal
 
 
 def _finished_job(folder: Folder) -> tuple[str | None, list[str]]:
@@ -155,4 +176,6 @@ def open_map(
     data.attrs.pop("xchm_job", None)
     for variable in data.data_vars.values():
         variable.attrs.pop("_CRS", None)  # NetCDF and GeoTIFF writers can't store a dict.
+    for variable in data.variables.values():
+        variable.encoding.pop("compressors", None)  # Zarr format 3 refuses those of format 2.
     return data
