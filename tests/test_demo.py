@@ -32,7 +32,7 @@ def test_written_items_load_back_to_the_same_cube(tmp_path, level):
     items = xchm.sample.write_items(cube, tmp_path / "items")
     loaded = odc.stac.load(items).chm.prepare(items=items)
     xr.testing.assert_equal(loaded, cube)
-    assert loaded.attrs["xchm:simulated"]
+    assert loaded.attrs["xchm_simulated"]
 
 
 def test_the_simulation_is_seeded_and_another_year_has_the_same_forest():

@@ -326,3 +326,14 @@ def test_the_command_line(meadow, tmp_path, monkeypatch, capsys):
     assert pd.read_csv("compared/scores.csv")["r"].item() > 0.6
     assert main(["predict", "-m", "model.safetensors", "--source", "ortho.tif", "--cog", "x"]) == 1
     assert "--bands red green blue nir" in capsys.readouterr().err
+
+
+def test_a_simulated_model_stays_so_through_a_file_and_cover_stays_under_100(tmp_path):
+    ortho, plots = xchm.sample.meadow(5, 0.1, 20)
+    ortho.rio.to_raster(tmp_path / "ortho.tif", alpha="unspecified")
+    plots["cover (%)"] = (plots["cover (%)"] * 2).clip(upper=100)
+    model = xchm.fit_plots(tmp_path / "ortho.tif", plots, targets="cover")
+    assert model.spec.simulated
+    with pytest.raises(xchm.CubeError, match="trained on simulated"):
+        ortho.assign_attrs(xchm_simulated=0).chm.predict(model)
+    assert ortho.chm.predict(model).chm.interval(0.99).upper.max() == 100

@@ -19,6 +19,7 @@ import rasterio
 import xarray as xr
 
 import xchm
+from tests.catalogues import write_season
 from tests.helpers import assert_same_map, random_model
 from tests.servers import wait_for
 from xchm import AssetError, StoreError
@@ -317,3 +318,12 @@ def test_a_job_is_known_again_in_another_process(archive, tmp_path):
         first, second = pool.map(lambda _: subprocess.check_output(command, cwd=tmp_path), "ab")
     assert first.split() == second.split()
     assert len(set(first.split())) == 8
+
+
+def test_files_that_were_written_anew_are_other_imagery(archive, tmp_path, mapped):
+    items, mapped.limit = write_season(tmp_path), 1
+    with pytest.raises(OSError, match="interrupted"):
+        lazy(archive, items).chm.to_zarr(tmp_path / "map.zarr")
+    write_season(tmp_path)
+    with pytest.raises(StoreError, match="assume_same"):
+        lazy(archive, items).chm.to_zarr(tmp_path / "map.zarr")

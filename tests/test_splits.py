@@ -109,3 +109,27 @@ def test_a_region_is_found_from_another_crs():
     region = Region.of(north_up(inside)[1], "", [((slice(0, 40),) * 2, inside.values == 1)])
     other = inside.rio.reproject(3035, resolution=7, nodata=0)
     assert (region.covers(north_up(other)[1]) == other).mean() > 0.99
+
+
+def test_sites_that_overlap_in_two_crss_hold_out_the_same_ground(wide, monkeypatch):
+    cube, height = wide
+    turned, trained, split_labels = (
+        cube.rio.reproject(32632, resolution=10),
+        {},
+        stages.split_labels,
+    )
+
+    def watched(cache, sites, patches, *others):
+        split = split_labels(cache, sites, patches, *others)
+        for patch in patches:
+            for part in "training", "test":
+                labels = patch.grid.raster(patch.load(cache, part), {}, part, {})
+                mask = labels.rio.write_nodata(np.nan).rio.reproject_match(height).notnull().values
+                trained[patch.site, part] = trained.get((patch.site, part), False) | mask
+        return split
+
+    monkeypatch.setattr(stages, "split_labels", watched)
+    xchm.fit([cube, turned], height, **QUICK, buffer=20)
+    for site in 0, 1:
+        assert trained[site, "test"].sum() > 500
+        assert not (trained[site, "test"] & trained[1 - site, "training"]).any()

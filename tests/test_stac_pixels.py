@@ -256,7 +256,7 @@ def test_the_files_own_grid_decides_where_its_pixels_go(tmp_path):
         ({"bbox": (WEST, NORTH - 100, WEST + 100, NORTH)}, "in degrees"),
         ({"bbox": (15.1, 45, 15, 46)}, "too far for one grid"),
         ({"bbox": (45.1, 15, 45.2, 15.1)}, "longitudes come first"),
-        ({"bbox": (-20, 0, 60, 60)}, "stretches metres"),
+        ({"bbox": (-20, 0, 60, 60), "resolution": 20}, "stretches metres"),
         ({"bbox": (10, 40, 20, 50), "resolution": 1}, "over the limit"),
         ({"bbox": (15, 45, 16, 46), "geometry": TRIANGLE}, "not both"),
         ({"geometry": TRIANGLE}, "not longitude and latitude"),

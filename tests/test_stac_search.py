@@ -66,7 +66,7 @@ def test_a_catalogue_on_the_web_with_relative_hrefs(tmp_path):
     with serving(tmp_path) as server:
         opened = xchm.open_stac(f"{server.url}/files/catalog.json", bands=list(cube))
         xr.testing.assert_equal(opened, cube)
-    assert opened.attrs["xchm:simulated"]
+    assert opened.attrs["xchm_simulated"]
 
 
 @pytest.mark.parametrize(

@@ -130,7 +130,7 @@ def _detector() -> Any:
         from s2cloudless import S2PixelCloudDetector
     except ImportError:
         raise CubeError(
-            "The cube has no cloud layer, and detecting clouds needs s2cloudless: "
-            "pip install 'xchm[clouds]'."
+            "The cube has no cloud layer, and detecting clouds needs the extra xchm[clouds]. "
+            "Run pip install '.[clouds]' in xchm's folder, or pip install s2cloudless."
         ) from None
     return S2PixelCloudDetector()

@@ -26,13 +26,13 @@ def interval(
     estimate, deviation = data[name], data["variance"] ** 0.5
     kept = {key: value for key, value in estimate.attrs.items() if key in ("units", "grid_mapping")}
     residuals = ErrorRecord.from_attrs(data.attrs).calibration.residuals
-    bounds = {}
+    bounds, limits = {}, [estimate.attrs.get(key) for key in ("valid_min", "valid_max")]
     for side, factors in zip(("lower", "upper"), residuals.factors(level), strict=True):
         at = partial(np.interp, xp=residuals.estimates, fp=factors)
         # Not apply_ufunc, whose tasks to_zarr can't fuse with their tile's.
         values = estimate.data.map_blocks(at, dtype=float) if estimate.chunks else at(estimate.data)
         factor = estimate.copy(data=values)
-        bound = (estimate + factor * deviation).clip(min=estimate.attrs.get("valid_min"))
+        bound = (estimate + factor * deviation).clip(*limits)
         bound = bound.astype(estimate.dtype)
         bound.attrs = kept | {
             "long_name": f"{side} bound of the {level * 100:g}% interval of {name}"

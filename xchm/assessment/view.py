@@ -26,6 +26,7 @@ def one_target(data: Any, verb: str, target: str | None) -> Any:
     names = targets_of(data) or [_target_of(data, verb)]
     if target not in names and (target is not None or len(names) > 1):
         raise XchmError(f"{verb} takes one of the map's {names}. Name it with target=.")
+    data = _decoded(data)
     if "targets" not in data.attrs:
         return data
     name = target or names[0]
@@ -38,6 +39,17 @@ def one_target(data: Any, verb: str, target: str | None) -> Any:
         "target": name
     }
     return data
+
+
+def _decoded(data: xr.Dataset) -> xr.Dataset:
+    """Exports leave nodata values in the pixels, and the CRS among the variables."""
+    fills = {name: layer.attrs.get("_FillValue", np.nan) for name, layer in data.items()}
+    masked = {
+        name: data[name].where(data[name] != fill).assign_attrs(data[name].attrs, _FillValue=np.nan)
+        for name, fill in fills.items()
+        if data[name].dtype.kind == "f" and not np.isnan(fill)
+    }
+    return data.assign(masked).set_coords(data.keys() & {"spatial_ref"})
 
 
 def _target_of(data: Any, verb: str) -> str:
@@ -86,6 +98,10 @@ class View:
     @property
     def floor(self) -> float:
         return float(self.data[self.name].attrs.get("valid_min", -np.inf))
+
+    @property
+    def ceiling(self) -> float:
+        return float(self.data[self.name].attrs.get("valid_max", np.inf))
 
     @property
     def layers(self) -> list[xr.Variable]:

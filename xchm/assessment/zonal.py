@@ -71,6 +71,6 @@ def stand_means(view: View, zones: Zones, level: float) -> dict[str, np.ndarray]
     pixels = np.where(sums.pixels > 0, sums.pixels, np.nan)
     (mean, unfamiliar), error = sums.layers / pixels, np.sqrt(sums.variance) / pixels
     reach = view.errors.correlation.factor(level) * error
-    lower, upper = (mean - reach).clip(min=view.floor), mean + reach
+    lower, upper = np.clip([mean - reach, mean + reach], view.floor, view.ceiling)
     mapped = np.nan_to_num(pixels / shapely.area(zones.shapes)).round(6)
     return dict(zip(COLUMNS, (mean, error, lower, upper, mapped, unfamiliar), strict=True))

@@ -16,8 +16,8 @@ from xchm.imagery.bands import BANDS, standard_name
 from xchm.imagery.probe import read_metadata
 
 OFFSET = 1000
-SIMULATED = "xchm:simulated"
-LANDSCAPE = "xchm:landscape"  # Tells apart simulated scenes at the same coordinates.
+SIMULATED, SIMULATED_ITEM = "xchm_simulated", "xchm:simulated"  # GDAL cuts a tag at a colon.
+LANDSCAPE = "xchm_landscape"  # Tells apart simulated scenes at the same coordinates.
 
 _FIELDS = {
     "id": ("id",),
@@ -28,7 +28,7 @@ _FIELDS = {
     "product": ("s2:product_type", "product:type"),
     "generated": ("s2:generation_time", "processing:datetime"),
     "cloud_cover": ("eo:cloud_cover",),
-    "simulated": (SIMULATED,),
+    "simulated": (SIMULATED, SIMULATED_ITEM),
 }
 _EARTH_SEARCH_L2A = re.compile(r"S2\w_\d{1,2}[A-Z]{3}_\d{8}_\d+_L2A")
 

@@ -113,6 +113,7 @@ def _target_attrs(
             "standard_name": "canopy_height" if is_height else None,
             "units": units,
             "valid_min": 0.0 if target.non_negative else None,
+            "valid_max": target.ceiling if isinstance(target, PlotTarget) else None,
             "ancillary_variables": " ".join(companions),
         },
         variance: {"long_name": f"calibrated variance of {name}", "units": squared},

@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from xchm.errors import CubeError
 from xchm.grid import Frame, Grid, Window, spans
 from xchm.imagery.ortho.lens import Lens
-from xchm.imagery.ortho.photo import check_brightness, open_photo
+from xchm.imagery.ortho.photo import check_brightness, check_plot_size, open_photo
 from xchm.mapping.describe import describe_plots
 from xchm.mapping.devices import borrowed
 from xchm.mapping.graph import TILE_TASK, pick_layers
@@ -46,8 +47,14 @@ def map_ortho(
     from dask.task_spec import DataNode, Task, TaskRef
 
     spec, photo = model.spec, open_photo(data, bands)
+    if spec.simulated and not photo.simulated:
+        raise CubeError(
+            "The model was trained on simulated data, and would map a real orthophoto wrongly. "
+            "Fit a model on real plots with fit_plots."
+        )
     lens = Lens(photo, spec.bands, spec.size / spec.side, spec.white)
     check_brightness(photo, spec.brightness, "the model's imagery")
+    check_plot_size(photo, spec.size)
     grid = map_grid(lens, spec.side)
     cells = int(np.clip(_TILE_PIXELS / (lens.ratios.max() * spec.side / 2), 4, _MOST_CELLS))
     shape = tile_shape(grid.shape, chunks, cells * PIXELS_A_CELL)
@@ -81,7 +88,7 @@ def _map_tile(shared: tuple[Lens, PlotModel], window: Window, device: str | None
     values = np.where(seen[inner], _interpolate(nodes)[:, *inner], np.nan)
     layers = []
     for target, estimate in zip(spec.targets, values, strict=False):
-        estimate = estimate.clip(min=0) if target.non_negative else estimate
+        estimate = estimate.clip(0 if target.non_negative else None, target.ceiling)
         layers += [estimate, target.variance(estimate)]
     return np.array([*layers, values[-1] > 0.5], np.float32)
 

@@ -9,10 +9,21 @@ import numpy as np
 from xchm.errors import XchmError
 from xchm.grid import TILE
 
+MOST_TILES = 1_000_000
 _SMALLEST_SHARE = 48 / TILE
 
 
 def tile_shape(shape: tuple[int, int], chunks: Any, largest: int = TILE) -> tuple[int, int]:
+    rows, columns = _sides(shape, chunks, largest)
+    if (count := -(-shape[0] // rows) * -(-shape[1] // columns)) > MOST_TILES:
+        raise XchmError(
+            f"The map would have {count:,} tiles of {rows} by {columns} px, over the limit of "
+            f"{MOST_TILES:,}. Split the area, or raise chunks=."
+        )
+    return rows, columns
+
+
+def _sides(shape: tuple[int, int], chunks: Any, largest: int) -> tuple[int, int]:
     from dask.system import CPU_COUNT
 
     if chunks is not None:

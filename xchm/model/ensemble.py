@@ -82,7 +82,8 @@ class Model:
         """Refuse weights that don't fit the spec."""
         shapes = weight_shapes(self.spec.architecture, len(self.spec.bands))
         expected = {f"{i}.{n}": s for i in range(self.spec.members) for n, s in shapes.items()}
-        if {name: value.shape for name, value in self.weights.items()} != expected:
+        found = {n: w.shape if w.dtype == np.float32 else None for n, w in self.weights.items()}
+        if found != expected:
             raise ModelError(MISFIT)
 
     def __dask_tokenize__(self) -> str:

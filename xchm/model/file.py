@@ -89,6 +89,8 @@ def _decode(content: bytes) -> tuple[Spec | PlotSpec, Weights]:
     text = metadata.get("spec", "").encode()
     if checksum(text, weights) != metadata.get("sha256"):
         raise ValueError("it is damaged: its checksum does not match. Copy it again.")
+    if not all(np.isfinite(values).all() for values in weights.values()):
+        raise ValueError(f"some of its weights are not finite. {foreign}")
     try:
         is_of_plots = "method" in msgspec.json.decode(text, type=dict[str, msgspec.Raw])
         return msgspec.json.decode(text, type=PlotSpec if is_of_plots else Spec), weights

@@ -15,6 +15,7 @@ from xchm.grid import Grid, Window, transformer
 
 _ROW = 2**32  # A pixel's number is its row times this, plus its column.
 _MOST_RUNS = 2**21
+_INVALID = "The model's footprint is invalid. Pass a file from model.save()."
 
 
 class Region(Struct, frozen=True):
@@ -54,7 +55,7 @@ class Region(Struct, frozen=True):
         edges, crs = _edges(self.runs), _name(grid.crs)
         x, y, bounds = grid.x, grid.y[:, None], grid.bounds
         if crs != self.crs:
-            bounds = transformer(crs, self.crs).transform_bounds(*bounds)
+            bounds = _transformer(crs, self.crs).transform_bounds(*bounds)
         rows, columns = self._locate(np.array(bounds[::2]), np.array(bounds[:0:-2]))
         starts = np.arange(rows[0] - 1, min(rows[1], edges.max(initial=0) // _ROW) + 2) * _ROW
         first, last = (
@@ -63,7 +64,7 @@ class Region(Struct, frozen=True):
         if not ((first != last) | (first % 2 == 1)).any():
             return False  # Most of a map lies far from any label.
         if crs != self.crs:
-            x, y = transformer(crs, self.crs).transform(*np.meshgrid(x, y))
+            x, y = _transformer(crs, self.crs).transform(*np.meshgrid(x, y))
         rows, columns = self._locate(x, y)
         return np.searchsorted(edges, rows * _ROW + columns, "right") % 2 == 1
 
@@ -93,6 +94,15 @@ class Footprint(Struct, frozen=True):
         return inside
 
 
+def _transformer(source: str, target: str) -> Any:
+    from pyproj.exceptions import ProjError
+
+    try:
+        return transformer(source, target)
+    except ProjError:
+        raise ModelError(_INVALID) from None
+
+
 @lru_cache(16)
 def _name(crs: Any) -> str:
     return str(crs.to_string())  # It may search PROJ's database.
@@ -103,6 +113,4 @@ def _edges(runs: bytes) -> np.ndarray:
     try:
         return np.frombuffer(zlib.decompressobj().decompress(runs, 16 * _MOST_RUNS), "<i8").cumsum()
     except (zlib.error, ValueError):
-        raise ModelError(
-            "The model's footprint is invalid. Pass a file from model.save()."
-        ) from None
+        raise ModelError(_INVALID) from None

@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from xchm.model.footprint import Footprint
+from xchm.names import check_target_name
 from xchm.networks.dimensions import Architecture
 from xchm.uncertainty.calibration import Calibration
 from xchm.uncertainty.correlation import Correlation
@@ -15,6 +16,7 @@ from xchm.uncertainty.familiarity import Familiarity
 from xchm.uncertainty.mixture import Mixture, mix
 
 MOST_MEMBERS = 64
+SCORES = {"mae", "rmse", "bias", "coverage_90"}
 Positive = Annotated[float, Meta(gt=0)]
 Day = Annotated[int, Meta(ge=1, le=365)]
 
@@ -35,6 +37,9 @@ class Target(Struct, frozen=True):
     ceiling: float | None = None
     cell: Positive | None = None
     rh: int | None = None
+
+    def __post_init__(self) -> None:
+        check_target_name(self.name)
 
     @property
     def reading(self) -> dict[str, Any]:
@@ -79,3 +84,9 @@ class Spec(Struct, frozen=True):
     def __post_init__(self) -> None:
         if {len(part) for part in (*self.scaling, *self.familiar.centres)} != {len(self.bands)}:
             raise ValueError("the scaling and the familiar imagery need one value a band")
+        check_scores(self.scores, "pixels")
+
+
+def check_scores(scores: dict[str, dict[str, float]], *others: str) -> None:
+    if any((SCORES | set(others)) - found.keys() for found in scores.values()):
+        raise ValueError(f"each split's scores need {sorted(SCORES | set(others))}")

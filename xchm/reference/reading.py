@@ -8,9 +8,8 @@ from numbers import Real
 from typing import Any
 
 from xchm.errors import LabelError
+from xchm.names import check_target_name
 
-_TAKEN = {"variance", "aleatoric", "epistemic", "n_obs", "unfamiliar"}
-_TAKEN |= {"x", "y", "year", "spatial_ref"}
 _RANGES = {"ceiling": (-1e30, 1e30), "cell": (0.1, 100), "sensitivity": (0, 1), "slack": (0, 50)}
 
 
@@ -33,12 +32,7 @@ class Reading:
     slack: float | None = None
 
     def __post_init__(self) -> None:
-        name = self.target
-        if not isinstance(name, str) or not re.fullmatch(r"[^\W\d]\w*", name) or name in _TAKEN:
-            raise LabelError(
-                f"target={name!r} can't name a map's variable. Use letters, digits and "
-                f"underscores, and none of {sorted(_TAKEN)}."
-            )
+        check_target_name(self.target)
         if not re.fullmatch(r"mean|max|median|p(100|\d\d?(\.\d+)?)", str(self.aggregate)):
             raise LabelError(
                 "aggregate= must be 'mean', 'max', 'median' or a percentile such as 'p95'; got "

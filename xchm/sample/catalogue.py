@@ -14,7 +14,7 @@ from xchm.errors import CubeError
 from xchm.grid import Grid, north_up
 from xchm.imagery.bands import BANDS
 from xchm.imagery.coding import SCALE
-from xchm.imagery.metadata import OFFSET, SIMULATED
+from xchm.imagery.metadata import OFFSET, SIMULATED, SIMULATED_ITEM
 
 if TYPE_CHECKING:
     import pystac
@@ -44,7 +44,7 @@ def _write_item(scene: xr.Dataset, grid: Grid, root: Path, with_offset: bool) ->
     time, level = pd.Timestamp(scene.time.values, tz="UTC"), scene.attrs["processing_level"]
     bounds = transform_bounds(grid.crs, 4326, *grid.bounds)
     properties = {
-        SIMULATED: True,
+        SIMULATED_ITEM: True,
         "description": "Simulated by xchm. Not a real observation.",
         "eo:cloud_cover": float(scene["eo:cloud_cover"]),
         "s2:product_type": f"S2MSI{level[1:]}",

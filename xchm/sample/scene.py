@@ -17,6 +17,7 @@ from xchm.sample.landscape import FIELD, PIXEL, WATER, make_landscape
 from xchm.sample.optics import observe
 
 _WEST, _NORTH, _EPSG = 380_040, 5_430_000, 32633
+_MOST_VALUES = 200_000_000
 
 
 def forest(
@@ -44,6 +45,11 @@ def forest(
     rows, columns = np.broadcast_to(size, 2).tolist()
     if min(rows, columns) < 1 or not 1 <= dates <= 365:
         raise XchmError(f"size must be positive and dates from 1 to 365; got {size} and {dates}.")
+    if rows * columns * max(dates, 4) > _MOST_VALUES:
+        raise XchmError(
+            f"A simulated scene is held in memory, up to {_MOST_VALUES:,} pixels × dates; got "
+            f"{rows:,} by {columns:,} px and {dates} dates. Choose a smaller size."
+        )
     land = make_landscape(np.random.default_rng(seed), (rows, columns))
     land.height[...] = np.where(felled, land.height.clip(max=0.3), land.height)
     land.cover[np.logical_and(felled, land.cover != WATER)] = FIELD

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from xchm.grid import Grid, Window, widen, window_shape
+from xchm.grid import Grid, Window, transformer, widen, window_shape
 from xchm.training.cache import Cache
 from xchm.training.patches import Patch
 
@@ -38,11 +39,11 @@ def first_blocks(blocks: Sequence[Block], pixels: float) -> Sequence[Block]:
 
 
 class Lattice:
-    """Numbers the blocks of ``side`` pixels, in each of the patches' CRSs."""
+    """Numbers the blocks of ``side`` pixels. CRSs whose patches overlap use the first one's."""
 
     def __init__(self, patches: Sequence[Patch], side: int) -> None:
         self.side = side
-        self._systems = list(dict.fromkeys(map(_system, (patch.grid for patch in patches))))
+        self._leaders = _leaders([patch.grid for patch in patches])
 
     @classmethod
     def fitted(cls, cache: Cache, patches: Sequence[Patch]) -> Lattice:
@@ -57,11 +58,14 @@ class Lattice:
 
     def places(self, grid: Grid) -> np.ndarray:
         """Each pixel's block."""
-        rows, columns = (
-            (start + np.arange(size)) // self.side % _COLUMNS
-            for start, size in zip(grid.corner, grid.shape, strict=True)
-        )
-        return (self._systems.index(_system(grid)) * _COLUMNS + rows[:, None]) * _COLUMNS + columns
+        own = _system(grid)
+        (top, left), (height, width) = grid.corner, grid.shape
+        pixels: Any = np.ogrid[top : top + height, left : left + width]
+        if (leader := self._leaders[own]) != own:
+            x, y = transformer(own, leader).transform(*np.meshgrid(grid.x, grid.y))
+            pixels = np.floor(np.array([-y, x]) / grid.pixel_width + 0.25).astype(np.int64)
+        rows, columns = (axis // self.side % _COLUMNS for axis in pixels)
+        return (list(self._leaders).index(leader) * _COLUMNS + rows) * _COLUMNS + columns
 
     def census(self, cache: Cache, patches: Sequence[Patch], part: str = "all") -> pd.DataFrame:
         """By block, the ``size`` and the ``sum`` of its labels."""
@@ -80,5 +84,23 @@ class Lattice:
             yield Block(patch, part, (slice(top, bottom + 1), slice(left, right + 1)), place)
 
 
+def _leaders(grids: Sequence[Grid]) -> dict[str, str]:
+    """For each CRS, the first whose ground it shares, directly or through others."""
+    import shapely
+    from scipy.sparse.csgraph import connected_components
+
+    systems = list(dict.fromkeys(map(_system, grids)))
+    if len(systems) == 1:
+        return {systems[0]: systems[0]}
+    ground: dict[str, list[Any]] = {system: [] for system in systems}
+    for grid in grids:
+        edges = transformer(_system(grid), "EPSG:4326").transform_bounds(*grid.bounds)
+        ground[_system(grid)].append(shapely.box(*edges))
+    shapes = np.array([shapely.union_all(boxes) for boxes in ground.values()])
+    groups = connected_components(shapely.intersects(shapes[:, None], shapes))[1].tolist()
+    return {own: systems[groups.index(group)] for own, group in zip(systems, groups, strict=True)}
+
+
 def _system(grid: Grid) -> str:
-    return str(grid.crs and grid.crs.name)
+    assert grid.crs is not None
+    return grid.crs.srs

@@ -21,6 +21,7 @@ from xchm.sharing import small_gdal_cache
 
 DIM = 0.25  # Many 16-bit images use less of their range than this.
 _MOST_BRIGHTER = 4
+_WIDEST_PLOT = 8192  # In the photo's pixels. A map holds a row of half plots at once.
 _SAMPLE_SIDE, _SAMPLE_PLACES, _SAMPLES = 32, 24, 12
 
 
@@ -158,6 +159,14 @@ def _sample(photo: Photo) -> np.ndarray:
     if not found:
         raise CubeError(f"{photo.name} is blank or grey. Check the file, or the clip that made it.")
     return np.concatenate(found, 1).astype(np.float64)
+
+
+def check_plot_size(photo: Photo, metres: float) -> None:
+    if (pixels := metres / photo.metres.min()) > _WIDEST_PLOT:
+        raise CubeError(
+            f"A plot of {metres:g} m is {pixels:,.0f} px wide in {photo.name}, over the limit of "
+            f"{_WIDEST_PLOT:,}. Export it with larger pixels."
+        )
 
 
 def check_brightness(photo: Photo, brightness: float, other: str) -> None:

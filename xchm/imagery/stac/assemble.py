@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -109,7 +111,7 @@ def build_archive(
     ]
     outline = area.to(frame.crs).buffer(0) if area and area.outlined else None
     hrefs = [href for scene in selection.used for href in scene.hrefs.values()]
-    files = [(s.id, str(s.time), sorted(map(public_name, s.hrefs.values()))) for s in scenes]
+    files = [(s.id, str(s.time), sorted(map(_file_facts, s.hrefs.values()))) for s in scenes]
     identity = tokenize(msgspec.json.encode([files, frame]), offsets, outline and outline.wkb)
     return Archive(
         scenes=scenes,
@@ -123,6 +125,15 @@ def build_archive(
         identity=identity,
         token=tokenize(identity, "\n".join(hrefs)),
     ), passes
+
+
+def _file_facts(href: str) -> str:
+    """A provider gives new pixels a new address, but a local file may be written anew."""
+    if not is_remote(href):
+        with suppress(OSError, ValueError):  # Reading it will say what is wrong.
+            found = Path(href).stat()
+            return f"{href} {found.st_size} {found.st_mtime_ns}"
+    return public_name(href)
 
 
 def _connections(hrefs: Sequence[str]) -> int:

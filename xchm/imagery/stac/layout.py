@@ -17,6 +17,7 @@ from xchm.imagery.stac.area import LONLAT, Area, unwrap
 from xchm.imagery.stac.scenes import Scene
 
 LONGEST_SIDE = 500_000  # Pixels.
+_METRES_A_DEGREE = 110_000
 _SLACK = 1e-6  # Of a pixel.
 
 
@@ -55,10 +56,7 @@ def _meets(shape: Any, area: Area) -> bool:
 def choose_frame(scenes: Sequence[Scene], area: Area | None, crs: Any, resolution: Any) -> Frame:
     frames = [scene.frame for scene in scenes]
     name = _items_crs(scenes, area) if crs is None else _stated_crs(crs)
-    size = min(frame.pixel_width for frame in frames) if resolution is None else resolution
-    if not isinstance(size, Real) or not 1 <= float(size) <= 1000:
-        raise CubeError(f"resolution= is a pixel's side, from 1 to 1000 metres; got {size!r}.")
-    size = float(size)
+    size = _pixel(min(frame.pixel_width for frame in frames) if resolution is None else resolution)
     shape = area.to(name) if area else shapely.GeometryCollection(outlines(scenes, name))
     _check_stretch(name, shape.bounds)
     # Pixel edges fall where most items have theirs, so that those need no resampling.
@@ -67,12 +65,31 @@ def choose_frame(scenes: Sequence[Scene], area: Area | None, crs: Any, resolutio
     west, south, east, north = (np.array(shape.bounds) - (x, y, x, y)) / size
     left, top = int(np.floor(west + _SLACK)), int(np.ceil(north - _SLACK))
     columns, rows = int(np.ceil(east - _SLACK)) - left, top - int(np.floor(south + _SLACK))
-    if max(rows, columns) > LONGEST_SIDE:
-        raise CubeError(
-            f"The grid would be {rows:,} by {columns:,} px, over the limit of {LONGEST_SIDE:,} a "
-            "side. Split the area, or raise resolution=."
-        )
+    _check_side(max(rows, columns))
     return Frame(name, x + left * size, y + top * size, size, size, (max(rows, 1), max(columns, 1)))
+
+
+def check_extent(area: Area | None, resolution: Any) -> None:
+    """Before the search, which would take many minutes for an area that is too large."""
+    size = _pixel(10 if resolution is None else resolution)
+    if area is not None:
+        west, south, east, north = area.lonlat.bounds
+        degrees = max(north - south, (east - west) * np.cos(np.radians(area.centre[1])))
+        _check_side(round(degrees * _METRES_A_DEGREE / size))
+
+
+def _pixel(size: Any) -> float:
+    if not isinstance(size, Real) or not 1 <= float(size) <= 1000:
+        raise CubeError(f"resolution= is a pixel's side, from 1 to 1000 metres; got {size!r}.")
+    return float(size)
+
+
+def _check_side(pixels: int) -> None:
+    if pixels > LONGEST_SIDE:
+        raise CubeError(
+            f"The grid would be {pixels:,} px across, over the limit of {LONGEST_SIDE:,} a side. "
+            "Split the area, or raise resolution=."
+        )
 
 
 def _items_crs(scenes: Sequence[Scene], area: Area | None) -> str:

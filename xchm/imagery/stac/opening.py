@@ -87,13 +87,14 @@ def open_stac(
     storage_options
         For fsspec, if the files are in an object store.
     """
-    from xchm.imagery.stac import assemble
+    from xchm.imagery.stac import assemble, layout
     from xchm.imagery.stac.access import Access
     from xchm.imagery.stac.area import read_area
     from xchm.imagery.stac.search import Query
 
     area, dates = read_area(bbox, geometry), read_dates(datetime)
     sizes = _chunk_sizes(chunks)
+    layout.check_extent(area, resolution)
     options = dict(storage_options or {})
     if preset := providers.provider_name(source):
         collection = providers.preset_collection(preset, collection, options)

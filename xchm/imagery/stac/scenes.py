@@ -11,11 +11,13 @@ import numpy as np
 import shapely
 
 from xchm.errors import CubeError
-from xchm.grid import Frame
+from xchm.grid import Frame, transformer
 from xchm.imagery.bands import BANDS, CLOUD_LAYERS, standard_name
 from xchm.imagery.metadata import Record, read_item
 from xchm.imagery.stac.providers import mend_href
 from xchm.imagery.stac.search import resolve
+
+_FARTHEST = 1e8  # Metres from a CRS's origin.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -96,7 +98,18 @@ def _parse_frame(crs: str, transform: Sequence[float], shape: Sequence[int]) -> 
     rows, columns = map(int, shape)
     if not (np.isfinite(west + north + width + height) and min(width, -height, rows, columns) > 0):
         return None
-    return Frame(crs.upper(), west, north, width, -height, (rows, columns))
+    frame = Frame(crs.upper(), west, north, width, -height, (rows, columns))
+    return frame if _is_on_earth(frame) else None
+
+
+def _is_on_earth(frame: Frame) -> bool:
+    from pyproj.exceptions import ProjError
+
+    try:
+        corners = transformer(frame.crs, "EPSG:4326").transform(*np.reshape(frame.bounds, (2, 2)).T)
+    except ProjError:
+        return False
+    return bool(np.isfinite(corners).all() and np.abs(frame.bounds).max() < _FARTHEST)
 
 
 def _nodata(asset: Mapping[str, Any]) -> float:

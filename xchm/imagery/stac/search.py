@@ -94,7 +94,7 @@ class Query:
         base = base or _own_href(content, None)
         if _is_item(content):
             yield content, base
-        elif "features" in content:
+        elif isinstance(content.get("features"), list | tuple):
             for feature in content["features"]:
                 yield feature, _own_href(feature, base)
         elif base and is_http(base) and _links(content, base, "search"):

@@ -53,7 +53,8 @@ def require(module: str) -> Any:
         return import_module(module)
     except ImportError:
         raise ModelError(
-            f"method='pseudolabel' needs {module}. Install xchm with its extra, as xchm[uav]."
+            f"method='pseudolabel' needs {module}, of the extra xchm[uav]. Run pip install "
+            "'.[uav]' in xchm's folder, or pip install timm."
         ) from None
 
 

@@ -40,6 +40,17 @@ def walk(trees: Mapping[str, Array], features: Array) -> Array:
         nodes = following
 
 
+def _check(trees: Mapping[str, Array], features: int) -> None:
+    """Every walk must stay in the trees, and end."""
+    nodes = np.arange(count := len(trees["values"]))[:, None]
+    limits = {"roots": (0, count), "children": (nodes, count), "features": (0, features)}
+    if (trees["children"].shape, trees["features"].shape) != ((count, 2), (count,)) or not all(
+        trees[part].size and ((low <= trees[part]) & (trees[part] < high)).all()
+        for part, (low, high) in limits.items()
+    ):
+        raise ValueError("a tree has a loop or a loose end")
+
+
 class Forests:
     """One a target, with weights named ``<target's number>.<part>``."""
 
@@ -47,9 +58,8 @@ class Forests:
         self.features = features
         self._nothing = features.sums(np.full((len(features.bands), 2, 2), np.nan, np.float32))
         self.forests = [{part: weights[f"{i}.{part}"] for part in _PARTS} for i in range(targets)]
-        for trees in self.forests:  # Every walk must end.
-            if (trees["children"] < np.arange(len(trees["values"]))[:, None]).any():
-                raise ValueError("a tree has a loop")
+        for trees in self.forests:
+            _check(trees, features.finish(self._nothing[None] + 1).shape[1])
 
     def digest(self, quarters: Array) -> Array:
         seen = np.isfinite(quarters[:, 0]).any((1, 2))

@@ -26,9 +26,9 @@ def calibrated(study: Study, target: int, estimates: np.ndarray) -> PlotTarget:
     blocks = np.lexsort(cells.T).argsort() // _PLOTS_A_BLOCK
     errors = (labels - estimates) / np.sqrt(calibration(spread(estimates)))
     correlation = fit_correlation(errors, np.column_stack([blocks, cells]), study.size / 2)
-    return PlotTarget(
-        name, units, bool(study.floors[target] == 0), spread, calibration, correlation
-    )
+    floored = bool(study.floors[target] == 0)
+    ceiling = 100.0 if units == "%" and np.nanmax(study.labels[:, target]) <= 100 else None
+    return PlotTarget(name, units, floored, spread, calibration, correlation, ceiling)
 
 
 def scored(target: PlotTarget, estimates: np.ndarray, labels: np.ndarray) -> dict[str, float]:

@@ -11,8 +11,8 @@ import numpy as np
 from xchm.errors import CubeError, LabelError
 from xchm.imagery.ortho.bands import best_set
 from xchm.imagery.ortho.lens import Lens
-from xchm.imagery.ortho.photo import DIM, check_brightness, open_photo
-from xchm.model.plot_spec import SIDES
+from xchm.imagery.ortho.photo import DIM, check_brightness, check_plot_size, open_photo
+from xchm.model.plot_spec import SIDES, SIZES
 from xchm.reference.plots import Targets, read_plots
 from xchm.training.plots.placing import Places, place, plot_size
 from xchm.training.recipe import check_range
@@ -77,7 +77,7 @@ def open_study(
         raise CubeError("The list of orthophotos is empty. Check the pattern that made it.")
     used = best_set([photo.names for photo in photos], [photo.name for photo in photos])
     table = read_plots(plots, targets, units=units, crs=crs, layer=layer, site_column=site_column)
-    size = plot_size(table, photos[0]) if size is None else check_range("size", size, 0.01, 1000.0)
+    size = check_range("size", plot_size(table, photos[0]) if size is None else size, *SIZES)
 
     pixel = max(photo.metres.mean() for photo in photos)
     side = 2 * round(size / pixel / np.ceil(size / pixel / SIDES[1]) / 2)
@@ -91,6 +91,7 @@ def open_study(
     brightness = photos[0].brightness
     for photo in photos:
         check_brightness(photo, brightness, photos[0].name)
+        check_plot_size(photo, size)
     white = 1.0 if brightness >= DIM else 1.25 * brightness
     lenses = [Lens(photo, used, size / side, white) for photo in photos]
 
