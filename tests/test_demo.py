@@ -1,6 +1,3 @@
-import runpy
-from pathlib import Path
-
 import numpy as np
 import odc.stac
 import pytest
@@ -58,10 +55,3 @@ def test_time_and_texture_both_tell_height_in_the_simulation():
     texture = summer.rolling(x=5, y=5, center=True, min_periods=1).std()
     assert error(bands) < 0.9 * error(summer)
     assert error(summer, texture) < 0.9 * error(summer)
-
-
-def test_the_example_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "first_map.py"))
-    example["main"](size=24, members=1, max_steps=1)
-    assert xchm.open_map("map.zarr").height.shape == (24, 24)

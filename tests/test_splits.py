@@ -108,16 +108,13 @@ def test_a_region_is_found_from_another_crs():
     inside = raster(np.float32(np.arange(40) < 15) * np.ones((40, 1)))
     region = Region.of(north_up(inside)[1], "", [((slice(0, 40),) * 2, inside.values == 1)])
     other = inside.rio.reproject(3035, resolution=7, nodata=0)
-    assert (region.covers(north_up(other)[1]) == other).mean() > 0.99
+    assert (region.covers(north_up(other)[1]) == (other > 0.5)).mean() > 0.99
 
 
 def test_sites_that_overlap_in_two_crss_hold_out_the_same_ground(wide, monkeypatch):
     cube, height = wide
-    turned, trained, split_labels = (
-        cube.rio.reproject(32632, resolution=10),
-        {},
-        stages.split_labels,
-    )
+    turned = cube.rio.reproject(32632, resolution=10)
+    trained, split_labels = {}, stages.split_labels
 
     def watched(cache, sites, patches, *others):
         split = split_labels(cache, sites, patches, *others)

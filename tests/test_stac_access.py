@@ -244,7 +244,7 @@ def test_files_on_s3(s3, tmp_path, caplog, profile):
 
 def test_copernicus_gets_at_most_four_connections(s3, tmp_path):
     items = write_season(tmp_path, (16, 16), 12, ["B04"])
-    s3.fs.mkdir("eodata")
+    s3.fs.makedirs("eodata", exist_ok=True)
     s3.fs.put(f"{tmp_path}/", "s3://eodata", recursive=True)
     model = random_model(xchm.open_stac(items), members=1)
     s3.log.clear()

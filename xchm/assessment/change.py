@@ -41,6 +41,11 @@ def change(
     -------
     A map of ``change``, its ``variance``, and the flags ``significant`` and ``unfamiliar``. It
     works with `interval`, `zonal`, `plot` and `to_zarr`.
+
+    Examples
+    --------
+    >>> int(out.chm.change(out).significant.sum())
+    0
     """
     check_level(alpha, "alpha")
     if not 0 <= correlation < 1:

@@ -19,6 +19,12 @@ def interval(
 
     They follow the errors that the model made on held-out blocks, which are more skewed and
     heavy-tailed than a Gaussian's. Here and in the other verbs, ``target`` picks one of several.
+
+    Examples
+    --------
+    >>> bounds = out.chm.interval(0.9)
+    >>> bool(((bounds.lower <= out.height) & (out.height <= bounds.upper)).all())
+    True
     """
     check_level(level)
     data = one_target(data, "interval", target)

@@ -39,8 +39,13 @@ def score(
     -------
     ``mae``, ``rmse``, ``bias`` (estimate less reference), ``r2``, ``nll``, ``crps``,
     ``coverage_`` and ``width_`` at 50, 68, 90 and 95%, the paper's calibration error ``ece`` and
-    ``ece_uncalibrated``, and more that docs/assessment.md lists. They are scalars, or lie along
-    ``bin`` for classes.
+    ``ece_uncalibrated``, and more that the manual lists under "Scores and errors". They are
+    scalars, or lie along ``bin`` for classes.
+
+    Examples
+    --------
+    >>> int(out.chm.score(height)["count"])  # The 16 columns that the model has not seen.
+    768
     """
     view = View.of(data, "score", target)
     keys = tables.sigma_keys(view) if classes is None else {"": tables.class_key(view, classes)}
@@ -85,6 +90,8 @@ def error_by(
 ) -> xr.Dataset:
     """The ``count``, the scores and the predicted ``sigma`` in bins of a raster: Fig. 8.
 
+    Arguments that are not listed are those of `score`.
+
     Parameters
     ----------
     by
@@ -93,7 +100,11 @@ def error_by(
         Edges, or a number of equal bins. By default about ten round ones, one a class for a
         raster of up to 32 integers, and eight sectors around north for aspect.
 
-    The other arguments are those of `score`.
+    Examples
+    --------
+    >>> table = out.chm.error_by(cube.chm.cloud_cover(), height, bins=[0, 10, 101])
+    >>> table.mae.dims, int(table["count"].sum())
+    (('bin',), 768)
     """
     view = View.of(data, "error_by", target)
     key = covariate(view, by, bins)

@@ -46,6 +46,13 @@ def zonal(
     -------
     The polygons' rows with ``mean``, ``std_error``, ``lower`` and ``upper``, which are of the
     share of the polygon that is ``mapped``, and the share of that which is ``unfamiliar``.
+
+    Examples
+    --------
+    >>> from shapely import box
+    >>> stand = box(379_940, 5_429_800, 380_140, 5_429_900)  # Half of it lies outside the map.
+    >>> float(out.chm.zonal(stand).loc[0, "mapped"])
+    0.5
     """
     check_level(level)
     view = View.of(data, "zonal", target)

@@ -27,7 +27,7 @@ _LONGEST_SEASON = np.timedelta64(400, "D")
 def days_of_year(passes: Sequence[Pass]) -> np.ndarray:
     """1 to 365, with 29 February counted as the 28th, so that dates agree between years."""
     times = pd.DatetimeIndex([found.time for found in passes])
-    return np.asarray(times.dayofyear - (times.is_leap_year & (times.dayofyear >= 60)), int)
+    return np.asarray(times.day_of_year - (times.is_leap_year & (times.day_of_year >= 60)), int)
 
 
 def split_periods(passes: Sequence[Pass], period: str | None) -> dict[int | None, list[Pass]]:

@@ -59,6 +59,11 @@ def plan(
     """The tiles, bytes and time that ``predict`` would take with the same arguments.
 
     It reads one file's header a band, and times the model here for a moment.
+
+    Examples
+    --------
+    >>> cube.chm.plan(model, chunks=24).tiles
+    4
     """
     job = check_job(data, model, precision, device, period, chunks)
     tiles = [tile for _, tile in job.tiles()]

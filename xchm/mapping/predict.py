@@ -59,6 +59,11 @@ def predict(
 
     A model from `fit_plots` maps an orthophoto or its path, on pixels an eighth of a plot wide.
     With several targets, each has its ``<target>_variance``.
+
+    Examples
+    --------
+    >>> list(cube.chm.predict(model))
+    ['height', 'variance', 'aleatoric', 'epistemic', 'n_obs', 'unfamiliar']
     """
     if isinstance(model := find_any_model(model), PlotModel):
         from xchm.mapping.ortho import map_ortho

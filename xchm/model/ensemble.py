@@ -29,6 +29,12 @@ class Model:
 
     ``spec`` holds the bands, product level, date slots, calibration and so on. ``weights`` are
     NumPy arrays named ``<member>.<layer>.<weight or bias>``.
+
+    Examples
+    --------
+    >>> model.save("forest.safetensors")
+    >>> xchm.Model.load("forest.safetensors").spec.level
+    'L2A'
     """
 
     spec: Spec

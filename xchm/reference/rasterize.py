@@ -53,6 +53,14 @@ def rasterize(
         GEDI: keep only such shots.
     slack : float
         The labels' position error in metres, which training allows for. 10 for GEDI, else 0.
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> plots = pd.DataFrame({"x": [380_045], "y": [5_429_995], "Height (ft)": [100]})
+    >>> labels = cube.chm.rasterize(plots)
+    >>> int(labels.count()), round(float(labels.max()), 2), labels.units
+    (1, 30.48, 'm')
     """
     check_keywords(reading, KEYWORDS)
     how = Reading(**reading)

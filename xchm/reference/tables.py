@@ -69,8 +69,7 @@ def _under_header(rows: Rows, is_header: Callable[[Sequence[str]], bool]) -> pd.
     for number, row in enumerate(islice(rows, _TITLE_ROWS), 1):
         names = [str(cell).strip() for cell in row]
         if is_header(names):
-            cells = pd.DataFrame(list(rows), dtype=object)
-            cells = cells.reindex(columns=range(max(len(names), cells.shape[1]))).astype(object)
+            cells = _cells(list(rows), len(names))
             cells.index += number + 1
             spilled = (
                 cells.iloc[:, len(names) :].map(lambda cell: not _is_missing(cell)).any(axis=1)
@@ -83,6 +82,12 @@ def _under_header(rows: Rows, is_header: Callable[[Sequence[str]], bool]) -> pd.
             table = cells.iloc[:, : len(names)].set_axis(names, axis=1)
             return table[table.iloc[:, 0].astype(str).str.strip() != (names[0] or None)]
     return None
+
+
+def _cells(rows: list[Sequence[Any]], width: int) -> pd.DataFrame:
+    width = max(width, max(map(len, rows), default=0))
+    even = [row if len(row) == width else [*row, *[None] * (width - len(row))] for row in rows]
+    return pd.DataFrame(even, columns=range(width), dtype=object)
 
 
 def _is_missing(cell: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -70,8 +71,8 @@ def _write_item(scene: xr.Dataset, grid: Grid, root: Path, with_offset: bool) ->
         fields = {"raster:bands": [{"data_type": values.dtype.name, "nodata": nodata}]}
         asset = pystac.Asset(str(path), None, None, pystac.MediaType.COG, ["data"], fields)
         item.add_asset(str(key), asset)
-    item.set_self_href(str(root / name / f"{name}.json"))
-    item.make_asset_hrefs_relative()
-    item.save_object(include_self_link=False)
-    item.make_asset_hrefs_absolute()
+    stored = item.clone()
+    for key, asset in stored.assets.items():
+        asset.href = f"./{key}.tif"
+    (root / name / f"{name}.json").write_text(json.dumps(stored.to_dict(), indent=2), "utf-8")
     return item

@@ -23,6 +23,8 @@ def meadow(
 ) -> tuple[xr.DataArray, pd.DataFrame]:
     """A simulated RGB-NIR orthophoto, and a table of 1 m plots with cover, height and biomass.
 
+    Examples
+    --------
     >>> ortho, table = meadow(4, plots=5)
     >>> ortho.shape, list(table)
     ((4, 200, 200), ['plot', 'x', 'y', 'cover (%)', 'height (cm)', 'biomass (g/m2)'])

@@ -36,6 +36,8 @@ def forest(
     L2A has 12 bands and ``SCL``; L1C has 13 and ``cloud_probability``. A model trained on it is
     refused on real imagery.
 
+    Examples
+    --------
     >>> cube, height = forest(size=24, dates=4)
     >>> dict(cube.sizes), height.units
     ({'time': 4, 'y': 24, 'x': 24}, 'm')

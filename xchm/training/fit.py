@@ -97,6 +97,12 @@ def fit(
         A training crop's side in pixels, and the crops in a step.
     augment, decay : bool, default True
         Whether dates are dropped and shifted, and whether the learning rate cools.
+
+    Examples
+    --------
+    >>> tuned = cube.chm.fit(height, init=model, max_steps=2)
+    >>> sorted(tuned.scores["held-out blocks"])
+    ['bias', 'coverage_90', 'mae', 'pixels', 'rmse']
     """
     rasterize.check_keywords(keywords, rasterize.KEYWORDS | recipes.KEYWORDS | {"recipe", "buffer"})
     keywords |= {"target": target, "units": units, "max_steps": max_steps}

@@ -86,6 +86,13 @@ def open_stac(
         Planetary Computer needs none.
     storage_options
         For fsspec, if the files are in an object store.
+
+    Examples
+    --------
+    >>> items = xchm.sample.write_items(cube, "imagery")
+    >>> ds = xchm.open_stac("imagery", datetime="2023-01/2023-06", bands=["red", "nir"])
+    >>> list(ds), ds.sizes["time"]
+    (['B04', 'B08'], 2)
     """
     from xchm.imagery.stac import assemble, layout
     from xchm.imagery.stac.access import Access
@@ -159,6 +166,7 @@ def _nothing_found(query: Query, skipped: int) -> CubeError:
     where = f" in {[round(e, 4) for e in query.area.lonlat.bounds]}" if query.area else ""
     when = f" for {query.dates}" if any(query.dates) else ""
     besides = f", other than {skipped} skipped" if skipped else ""
+    besides += "" if query.ids is None else f", of the {len(query.ids)} in ids="
     return CubeError(
         f"Found no Sentinel-2 items{where}{when}{besides}. Check collection=, datetime= and the "
         "area, whose longitudes come first." + _GAPS * (query.collection == "sentinel-2-c1-l2a")

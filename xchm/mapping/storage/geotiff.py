@@ -67,7 +67,7 @@ def write_geotiff(data: xr.Dataset, variable: str, index: tuple[int, ...], path:
 
 def _hash(block: np.ndarray) -> bytes:
     """GDAL doesn't keep the bits of a NaN, nor a zero's sign, in a block that has nothing else."""
-    return xxh3_64_digest(np.where(block == block, block + 0, 1))
+    return xxh3_64_digest(np.where(block == block, block + 0, 1).data)
 
 
 def _blocks(

@@ -53,6 +53,12 @@ def to_zarr(
         grid and the items must still agree.
     storage_options
         For fsspec.
+
+    Examples
+    --------
+    >>> cube.chm.predict(model).chm.to_zarr("map.zarr")
+    >>> xchm.open_map("map.zarr").height.shape
+    (48, 48)
     """
     folder, layout = open_folder(store, storage_options), Layout.of(data)
     if not write_map(folder, layout, overwrite, assume_same):

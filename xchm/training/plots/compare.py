@@ -36,13 +36,13 @@ def compare_methods(
 ) -> xr.Dataset:
     """Score methods on the same ten spatially stratified splits, and test their differences.
 
+    Arguments that are not listed are those of `fit_plots`.
+
     Parameters
     ----------
     hold_out
         The site that no split sees: its orthophoto's number from 1, or its name in the plots'
         ``site_column=``. By default it is the last, if there are several. False keeps all.
-
-    The other arguments are those of `fit_plots`.
 
     Returns
     -------

@@ -38,7 +38,8 @@ def fit_plots(
 ) -> PlotModel:
     """Learn what was measured in field plots from a drone's orthophoto.
 
-    The scores and error bars come from five-fold cross-validation, and the model from all plots.
+    The scores and error bars come from five-fold cross-validation, and the model from all plots,
+    of which the networks keep a fifth to validate on.
 
     Parameters
     ----------
@@ -68,6 +69,12 @@ def fit_plots(
         For the networks: steps in each stage of training, and the most unlabelled tiles.
     trials, pretrained
         For "pseudolabel": runs of t-SNE a batch, and a folder that stands in for the model hub.
+
+    Examples
+    --------
+    >>> ortho, plots = xchm.sample.meadow(metres=5, pixel=0.1, plots=20)
+    >>> list(ortho.chm.predict(ortho.chm.fit_plots(plots, targets="biomass")))
+    ['biomass', 'variance', 'unfamiliar']
     """
     from xchm.networks.plots.features import plant_levels
 

@@ -1,0 +1,23 @@
+"""The docstrings' examples get the names that docs/api.md gives them, and an empty folder."""
+
+import re
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+
+@cache
+def _shared():
+    import xchm
+
+    page = (Path(__file__).parent / "docs" / "api.md").read_text("utf-8")
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {"xchm": xchm})
+    return {name: names[name] for name in ("xchm", "cube", "height", "model", "out")}
+
+
+@pytest.fixture(autouse=True)
+def _examples(request):
+    if isinstance(request.node, pytest.DoctestItem):
+        request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))
+        request.getfixturevalue("doctest_namespace").update(_shared())
