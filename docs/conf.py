@@ -1,5 +1,6 @@
-"""Sphinx's settings. `./run sphinx-build -W docs site` builds the manual and runs the notebooks."""
+"""Sphinx's settings for the manual. Building it runs the notebooks."""
 
+import os
 from importlib import metadata
 
 project, author = "xchm", "The xchm developers"
@@ -19,12 +20,12 @@ html_show_sourcelink = html_copy_source = False
 default_role = "py:obj"
 autodoc_typehints = "none"
 autodoc_member_order = "bysource"
-napoleon_use_rtype = napoleon_use_param = False
+napoleon_use_param = False
+napoleon_custom_sections = ["Returns"]  # Ours are prose, not a list of types.
+smartquotes = False  # Quoted values must survive copying.
 myst_heading_anchors = 3
 
 nb_execution_mode, nb_execution_timeout = "force", 600
 nb_execution_raise_on_error = nb_execution_show_tb = True
 nb_output_stderr = "remove"
-# Progress bars are widgets, for which a page would load a script from another site.
-nb_mime_priority_overrides = [("html", "application/vnd.jupyter.widget-view+json", None)]
-nb_ipywidgets_js = {}
+os.environ["XCHM_PROGRESS"] = "0"  # A page would show each bar as it began.

@@ -20,6 +20,7 @@ from tests.catalogues import COG, JP2, moved, write_item
 from tests.servers import serving
 from tests.workspace import BANDS, write_workspace
 from xchm.cli import main
+from xchm.cli.arguments import make_parser
 from xchm.imagery import bands
 from xchm.imagery.stac import providers
 from xchm.training.plots.learner import Settings
@@ -86,9 +87,11 @@ def test_a_page_runs(page, workspace, user, request):
     assert all(Path(name).exists() for name in written)
 
 
-def test_the_api_page_has_every_public_name_and_the_readme_no_dead_link():
+def test_the_reference_pages_are_complete_and_the_readme_has_no_dead_link():
     listed = re.findall(r"\.\. auto\w+:: (\w+)", (ROOT / "docs/api.md").read_text("utf-8"))
     assert set(xchm.__all__) - set(listed) == {"accessor", "sample"}
+    commands = re.findall(r":path: (\S+)", (ROOT / "docs/commands.md").read_text("utf-8"))
+    assert set(commands) == set(re.search("{(.*)}", make_parser().format_usage())[1].split(","))
     links = re.findall(r"\]\(([^)#]+)", PAGES[0].read_text("utf-8"))
     assert links
     assert [link for link in links if not (ROOT / link).exists()] == []

@@ -7,6 +7,7 @@ import laspy
 import numpy as np
 import pandas as pd
 import pyproj
+import rioxarray  # noqa: F401
 import shapely
 
 import xchm

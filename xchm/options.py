@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
+
+from xchm.errors import XchmError
 
 OPTIONS: dict[str, Any] = {
     "model": None,
-    "progress": True,
+    "progress": os.environ.get("XCHM_PROGRESS") != "0",
     "attempts": 9,
     "timeout": 30.0,
     "download_cache": 4e9,
@@ -21,7 +24,8 @@ class set_options:
     model
         The `Model`, path or URL that ``predict`` uses when given none.
     progress
-        Whether to show progress bars, and what a search found.
+        Whether to show progress bars, and what a search found. ``XCHM_PROGRESS=0`` in the
+        environment hides them from the start.
     attempts
         How often a request is tried. Nine attempts span about 20 seconds, and each further one
         doubles that, up to a minute more.
@@ -32,14 +36,14 @@ class set_options:
 
     Examples
     --------
-    >>> with set_options(progress=False):
-    ...     OPTIONS["progress"]
-    False
+    >>> with xchm.set_options(model=model):
+    ...     cube.chm.predict().model_id == model.identity
+    True
     """
 
     def __init__(self, **options: Any) -> None:
         if unknown := sorted(options.keys() - OPTIONS.keys()):
-            raise ValueError(f"Unknown options {unknown}. Choose from {sorted(OPTIONS)}.")
+            raise XchmError(f"Unknown options {unknown}. Choose from {sorted(OPTIONS)}.")
         self._previous = {name: OPTIONS[name] for name in options}
         OPTIONS.update(options)
 

@@ -17,11 +17,11 @@ from typing import Any, TypeVar
 import numpy as np
 import xarray as xr
 
+from xchm.bars import progress_bar
 from xchm.grid import Window
 from xchm.imagery.probe import on_cluster
 from xchm.imagery.sources import sliceable
 from xchm.mapping.running import thread_count
-from xchm.options import OPTIONS
 from xchm.sharing import small_gdal_cache
 
 T = TypeVar("T")
@@ -69,11 +69,9 @@ def _pool(threads: int, process: int) -> ThreadPoolExecutor:
 
 def sweep(work: Callable[[T], R], windows: Sequence[T], title: str) -> Iterator[R]:
     """The results in order, with only a few of them held at a time."""
-    from tqdm.auto import tqdm
-
     threads = min(thread_count(), _MOST_THREADS * (1 + on_cluster()))
     pool, running = ThreadPoolExecutor(threads, "xchm-sweep"), deque[Future[R]]()
-    counted = tqdm(windows, title, unit="tile", delay=2, disable=not OPTIONS["progress"])
+    counted = progress_bar(title, windows, unit="tile", delay=2)
     try:
         with small_gdal_cache():
             for window in counted:

@@ -76,12 +76,14 @@ def _fit(parser: ArgumentParser) -> None:
     add("--split", help="blocks (default), random, or a file of polygons to test in")
     add("--buffer", type=float, metavar="M", help="around held-out ground")
     add("--balance", type=float, help="0 (default) to 1: how much more tall trees count")
-    add("--recipe", choices=["default", "paper", "paper-mse"])
+    add("--recipe", choices=["default", "paper", "paper-mse"], help="whose training settings")
     add("--max-steps", type=int, metavar="N", help="training steps a member")
 
 
 def _calibrate(parser: ArgumentParser) -> None:
-    parser.add_argument("-m", "--model", dest="init", required=True, metavar="FILE")
+    parser.add_argument(
+        "-m", "--model", dest="init", required=True, metavar="FILE", help="the model to start from"
+    )
     _labels(parser)
 
 
@@ -170,7 +172,7 @@ def _report(parser: ArgumentParser) -> None:
     add("reference", nargs="*", help="files or a folder to score it against")
     add("-o", "--output", default="report.html", metavar="FILE", help="(default: %(default)s)")
     add("--overwrite", action="store_true", help="replace that file")
-    add("--title")
+    add("--title", help="the page's heading")
     add("--target", help="of a map with several")
     add("--year", type=int, help="of a map with several")
     add("--dem", metavar="FILE", help="for the error by slope and aspect")

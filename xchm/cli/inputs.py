@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import dask
@@ -68,12 +68,16 @@ def is_cube(source: str) -> bool:
     return source.lower().rstrip("/").endswith((".zarr", ".nc", ".nc4"))
 
 
+def quietly(options: Namespace) -> AbstractContextManager[None]:
+    return xchm.set_options(progress=False) if options.quiet else nullcontext()
+
+
 @contextmanager
 def running(options: Namespace) -> Iterator[None]:
     if options.workers is not None and options.workers < 1:
         raise XchmError(f"--workers must be at least 1; got {options.workers}.")
     with (
-        xchm.set_options(progress=not options.quiet),
+        quietly(options),
         _scheduler(options.scheduler, options.workers),
     ):
         yield

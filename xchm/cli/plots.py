@@ -11,6 +11,7 @@ import pandas as pd
 import xarray as xr
 
 import xchm
+from xchm.cli.inputs import quietly
 from xchm.cli.saving import train_and_save
 from xchm.errors import XchmError
 from xchm.files import staged
@@ -33,7 +34,7 @@ def run(options: Namespace) -> None:
         keywords["units"] = dict(text.partition("=")[::2] for text in keywords["units"])
     if keywords.get("hold_out") == "none":
         keywords["hold_out"] = False
-    with xchm.set_options(progress=not options.quiet):
+    with quietly(options):
         (_fit if options.command == "fit-plots" else _compare)(options, keywords)
 
 

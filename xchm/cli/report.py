@@ -5,7 +5,7 @@ from __future__ import annotations
 from argparse import Namespace
 
 import xchm
-from xchm.cli.inputs import is_cube, open_cube, reading_of
+from xchm.cli.inputs import is_cube, open_cube, quietly, reading_of
 from xchm.errors import XchmError
 
 _PASSED = "dem", "stands", "title", "overwrite", "include_seen"
@@ -19,7 +19,7 @@ def run(options: Namespace) -> None:
             raise XchmError(f"--year takes one of the map's years, {years}; got {options.year}.")
         data = data.sel(year=options.year)
     clouds = options.clouds
-    with xchm.set_options(progress=not options.quiet):
+    with quietly(options):
         path = xchm.report(
             data,
             options.output,

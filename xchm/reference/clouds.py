@@ -14,10 +14,10 @@ from pathlib import Path
 
 import numpy as np
 
+from xchm.bars import progress_bar
 from xchm.errors import LabelError
 from xchm.files import scratch
 from xchm.grid import Grid, Window, window_shape
-from xchm.options import OPTIONS
 from xchm.reference.canopy import REACH, RECORD, above_ground, highest
 from xchm.reference.labels import (
     MOST_THREADS,
@@ -40,7 +40,6 @@ _POINTS_A_CELL = 2.5  # Fewer would leave many cells empty.
 
 def cloud_labels(clouds: Sequence[Cloud], grid: Grid, reading: Reading) -> Labels:
     from dask.system import CPU_COUNT
-    from tqdm.auto import tqdm
 
     if not metres_only(grid.crs):
         raise LabelError("A point cloud needs a grid in metres. Reproject the cube to UTM.")
@@ -52,12 +51,10 @@ def cloud_labels(clouds: Sequence[Cloud], grid: Grid, reading: Reading) -> Label
     side = max(round(_TILE_METRES / grid.pixel_width), 1)
     last_reader = {place: cloud for cloud, w in windows.items() for place in places_in([w], side)}
     gauge, pixels, sorted_points, groundless = Gauge("m", 1.0, reading), [], 0, 0
-    total, quiet = sum(cloud.count for cloud in windows), not OPTIONS["progress"]
+    total = sum(cloud.count for cloud in windows)
     with (
         scratch("points") as folder,
-        tqdm(
-            None, "Reading points", total, unit="", unit_scale=True, disable=quiet, delay=2
-        ) as bar,
+        progress_bar("Reading points", total=total, unit="", unit_scale=True, delay=2) as bar,
         ThreadPoolExecutor(min(CPU_COUNT, MOST_THREADS), "xchm-points") as pool,
     ):
         tiles = _Tiles(folder, grid, side)

@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 
-from tqdm.auto import tqdm
-
+from xchm.bars import progress_bar
 from xchm.errors import XchmError
-from xchm.options import OPTIONS
 from xchm.training.cache import Cache
 from xchm.training.crews import crew
 from xchm.training.member import Job
@@ -24,13 +22,12 @@ def train(
     def steps_done() -> int:
         return sum(m.schedule.planned if m.schedule.is_over else m.schedule.step for m in members)
 
-    bar = tqdm(
-        desc="Resuming" if steps_done() else "Training",
+    bar = progress_bar(
+        "Resuming" if steps_done() else "Training",
         total=sum(member.schedule.planned for member in members),
         initial=steps_done(),
         unit="step",
         smoothing=0.05,
-        disable=not OPTIONS["progress"],
     )
 
     def save(index: int) -> None:

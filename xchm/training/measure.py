@@ -6,15 +6,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from tqdm.auto import tqdm
 
+from xchm.bars import progress_bar
 from xchm.imagery.probe import on_cluster
 from xchm.networks.architectures import NETWORKS, Ensemble, build_ensemble, rounding_ensembles
 from xchm.networks.devices import choose_device
 from xchm.networks.dimensions import receptive_radius
 from xchm.networks.network import Network
 from xchm.networks.scaling import Scaling
-from xchm.options import OPTIONS
 from xchm.training.blocks import first_blocks
 from xchm.training.cache import Cache
 from xchm.training.holdout import Predictor, calibrate_and_score, threads
@@ -55,8 +54,8 @@ def measure(
     def networks() -> list[Network]:
         return [NETWORKS[job.architecture].from_weights(weights) for weights in members]
 
-    quiet, full = not OPTIONS["progress"], receptive_radius(job.architecture, slots[1])
-    with tqdm(total=3, desc="Calibrating", unit="stage", disable=quiet) as bar, threads() as map:
+    full = receptive_radius(job.architecture, slots[1])
+    with progress_bar("Calibrating", total=3, unit="stage") as bar, threads() as map:
         ensemble = exact_ensemble(networks(), job.scaling, job.device)
         seams = find_seams(cache, ensemble, job.target, split.validation, map)
         bar.update()

@@ -10,13 +10,12 @@ from itertools import groupby
 import numpy as np
 from dask.base import tokenize
 from dask.system import CPU_COUNT
-from tqdm.auto import tqdm
 
+from xchm.bars import progress_bar
 from xchm.errors import LabelError
 from xchm.grid import Grid, Window, shifted, tight_window, widen, window_shape
 from xchm.imagery.pixels import Windows
 from xchm.imagery.slots import Slot, filled_days
-from xchm.options import OPTIONS
 from xchm.training.cache import IMAGERY, Cache
 from xchm.training.sites import Site
 
@@ -128,13 +127,10 @@ def _copy_imagery(cache: Cache, patches: Sequence[Patch], readers: Sequence[Wind
         return path.name.endswith(IMAGERY) and path.exists() and path.stat().st_size > size(patch)
 
     missing = sorted((patch for patch in patches if not is_whole(patch)), key=source)
-    total, quiet, step = (
-        sum(map(size, missing)),
-        not OPTIONS["progress"],
-        min(CPU_COUNT, _MOST_READS),
-    )
+    total = sum(map(size, missing))
+    step = min(CPU_COUNT, _MOST_READS)
     cache.reserve(total)
-    with tqdm(None, "Reading", total, unit="B", unit_scale=True, disable=quiet, delay=2) as bar:
+    with progress_bar("Reading", total=total, unit="B", unit_scale=True, delay=2) as bar:
         for (site, period), group in groupby(missing, source):
             waiting = list(group)
             for some in (waiting[start : start + step] for start in range(0, len(waiting), step)):

@@ -69,7 +69,7 @@ def _error_by(figure: Figure, table: xr.Dataset) -> None:
 
 
 def _reliability(figure: Figure, table: xr.Dataset) -> None:
-    figure.set_size_inches(10.2, 3.6)
+    figure.set_size_inches(10.2, 3.9)
     *stages, intervals = figure.subplots(1, 3)
     enough = min(_FEW_PIXELS, int(table["count"].max()) / 10)
     reach = max(

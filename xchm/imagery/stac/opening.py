@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
+from xchm.bars import notice
 from xchm.errors import CubeError, XchmError
 from xchm.files import public_name
 from xchm.imagery.cube import settle_level
@@ -196,5 +196,4 @@ def _announce(cube: xr.Dataset, archive: Archive, skipped: int) -> None:
         f"{frame.shape[1]:,} px of {frame.pixel_width:g} m in {frame.crs[:40]}."
     )
     logging.getLogger("xchm").info(summary)
-    if OPTIONS["progress"]:
-        print(summary, file=sys.stderr)
+    notice(summary)

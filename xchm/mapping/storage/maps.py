@@ -10,6 +10,7 @@ from typing import Any
 
 import xarray as xr
 
+from xchm.bars import progress_bar
 from xchm.errors import StoreError, XchmError
 from xchm.mapping.describe import MAP_FORMAT
 from xchm.mapping.running import run
@@ -23,7 +24,6 @@ from xchm.mapping.storage.journal import (
     refuse_other_job,
 )
 from xchm.mapping.storage.layout import Layout
-from xchm.options import OPTIONS
 from xchm.transfer import hushed
 
 Journals = list[tuple[Journal, Entry]]
@@ -70,8 +70,6 @@ def to_zarr(
 
 def write_map(folder: Folder, layout: Layout, overwrite: bool, assume_same: bool) -> bool:
     """False if the map is there already."""
-    from tqdm.auto import tqdm
-
     from xchm.mapping.storage.writing import write_graph
 
     skipped = sorted(layout.rest.attrs.get("skipped_items", "").split())
@@ -83,10 +81,8 @@ def write_map(folder: Folder, layout: Layout, overwrite: bool, assume_same: bool
     small_files = layout.small_files({key: value for key, value in attrs.items() if value})
     try:
         if places := journal.pending(layout):
-            done, hidden = entry.tiles - len(places), not OPTIONS["progress"]
-            with tqdm(
-                None, "Mapping", entry.tiles, initial=done, unit="tile", disable=hidden
-            ) as bar:
+            done = entry.tiles - len(places)
+            with progress_bar("Mapping", total=entry.tiles, initial=done, unit="tile") as bar:
                 run(*write_graph(layout, places, journal, small_files), bar.update)
             if journal.pending(layout):
                 raise StoreError(f"Tiles are missing from {folder}. Repeat the call to add them.")

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from threadpoolctl import threadpool_limits
-from tqdm.auto import tqdm
 
+from xchm.bars import progress_bar
 from xchm.networks.dimensions import PLOT_METHODS
-from xchm.options import OPTIONS
 from xchm.training.plots.folds import FOLDS, Split
 from xchm.training.plots.study import Study
 from xchm.training.recipe import check_choice, check_range
@@ -81,7 +80,7 @@ def learn_all(
     limit = threadpool_limits(1, "blas")  # t-SNE's matrices are too small to share.
     try:
         fits = (pool.map if side_by_side else map)(fit, splits)
-        yield from tqdm(fits, method, len(splits), unit="fit", disable=not OPTIONS["progress"])
+        yield from progress_bar(method, fits, total=len(splits), unit="fit")
     finally:
         limit.restore_original_limits()
         pool.shutdown(wait=False, cancel_futures=True)
