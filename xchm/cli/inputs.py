@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -92,7 +93,12 @@ def _scheduler(name: str, workers: int | None) -> AbstractContextManager[Any]:
     if name == "processes":
         # A worker's share of memory may be less than its one tile needs.
         size = {"n_workers": workers or CPU_COUNT, "threads_per_worker": 1, "memory_limit": None}
-        return Client(**size, dashboard_address="127.0.0.1:0")
+        # Ctrl-C reaches the workers too, and each would print a traceback. They inherit this.
+        handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+        try:
+            return Client(**size, dashboard_address="127.0.0.1:0")
+        finally:
+            signal.signal(signal.SIGINT, handler)
     if name.endswith(".json"):
         return Client(scheduler_file=name)
     if ":" not in name:
