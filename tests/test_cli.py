@@ -7,12 +7,14 @@ import xarray as xr
 import xchm
 from tests.helpers import assert_same_map
 from xchm.cli import main
+from xchm.options import OPTIONS
 
 
 @pytest.fixture
 def shell(archive, server, tmp_path, monkeypatch, capsys):
     """Runs a command in a folder with the file "model"; $API is our server."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(OPTIONS, "progress", True)
     archive.model.save("model")
 
     def run(command, status=0):

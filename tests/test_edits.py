@@ -104,3 +104,13 @@ def test_a_declared_nodata_value_is_no_height(expected, tmp_path):
     xr.testing.assert_equal(filled.chm.interval(), masked.chm.interval())
     height = rioxarray.open_rasterio(filled.chm.to_cog(tmp_path)[0], masked=True)
     np.testing.assert_array_equal(height[0], masked.height)
+
+
+def test_arguments_as_xarrays_users_write_them(cube, model, scene, tmp_path):
+    assert cube.chm.predict(model, chunks={"x": 22, "y": 12}).height.data.chunksize == (12, 22)
+    scene[1].rio.to_raster(tmp_path / "dem.tif")
+    xr.testing.assert_equal(xchm.slope(tmp_path / "dem.tif"), scene[1].chm.slope())
+    with pytest.raises(xchm.XchmError, match="xarray object; got str"):
+        xchm.to_cog("map.zarr", tmp_path)
+    with pytest.raises(xchm.XchmError, match=r"such as 0\.9; got '90%'"):
+        cube.chm.predict(model).chm.interval("90%")

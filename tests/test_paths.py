@@ -28,4 +28,5 @@ def test_every_kind_of_file_in_an_odd_folder(scene, model, expected, tmp_path, n
         assert result.chm.score(folder / reference)["count"] == count
     mean = pytest.approx(float(expected.height.mean()), 1e-4)
     assert result.chm.zonal(folder / "all.shp")["mean"][0] == mean
-    assert result.chm.rasterize(result.chm.to_cog(folder)[2]).mean() == mean
+    result.chm.to_cog(folder / "tifs")
+    assert result.chm.rasterize(folder / "tifs" / "height.tif").mean() == mean

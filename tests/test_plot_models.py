@@ -21,7 +21,7 @@ import xchm
 from benchmarks.drones import derived_plots
 from xchm import CubeError, ModelError, XchmError
 from xchm.cli import main
-from xchm.networks.plots.features import PAPER_FEATURES, Features
+from xchm.networks.plots.features import Features
 from xchm.networks.plots.forest import flatten, walk
 from xchm.networks.plots.predictor import estimate
 from xchm.networks.plots.segments import segment
@@ -89,7 +89,7 @@ def test_the_papers_features_of_a_known_picture(monkeypatch):
     tile[:, 20:30, :10], labels[:, 20:30, :10], tile[:, 35:] = 0.05, 2, np.nan
     monkeypatch.setattr("xchm.networks.plots.features.segment", lambda *_: labels)
     features = Features(["red", "green", "blue", "nir"], 40, (0.3, 0.4, 0.5))
-    found = features.finish(features.sums(tile)[None])[0, :PAPER_FEATURES]
+    found = features.finish(features.sums(tile)[None])[0, :40]
     plant = [200 / 1400, 1100 / 1400, 200, 0, 60 / (4 * 200**0.5), 0]
     expected = [100 / 1400, 3 * 1600 / 1400, *plant, *plant, 0, 1300 / 1400, 0, 0, 0, 0]
     np.testing.assert_allclose(found, expected * 2, atol=1e-4)

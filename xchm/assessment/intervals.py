@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from numbers import Real
 
 import numpy as np
 import xarray as xr
@@ -48,6 +49,6 @@ def interval(
 
 
 def check_level(level: float, keyword: str = "level") -> None:
-    if not 0 < level < 1:
+    if not (isinstance(level, Real) and 0 < float(level) < 1):
         example = 0.05 if keyword == "alpha" else 0.9
-        raise XchmError(f"{keyword} must lie between 0 and 1, such as {example}; got {level}.")
+        raise XchmError(f"{keyword} must lie between 0 and 1, such as {example}; got {level!r}.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,10 +18,11 @@ from xchm.grid.lazy import is_large, lazily
 from xchm.reference.raster import Raster
 from xchm.reference.units import metres_in, metres_only
 
+Dem = xr.DataArray | xr.Dataset | str | os.PathLike[str]
 _LOWEST, _HIGHEST = -9000, 1e30  # Beyond these, untagged nodata.
 
 
-def slope(data: xr.DataArray | xr.Dataset, /, *, units: str | None = None) -> xr.DataArray:
+def slope(data: Dem, /, *, units: str | None = None) -> xr.DataArray:
     """Degrees from the horizontal, of a DEM in any CRS. NaN at its edges and around its holes.
 
     ``units`` are the elevations', if they aren't metres and the DEM doesn't say. The result is
@@ -39,7 +41,7 @@ def slope(data: xr.DataArray | xr.Dataset, /, *, units: str | None = None) -> xr
     return _terrain(data, dem, partial(_slope, factor), "slope", {})
 
 
-def aspect(data: xr.DataArray | xr.Dataset, /) -> xr.DataArray:
+def aspect(data: Dem, /) -> xr.DataArray:
     """The direction that a DEM faces, in degrees clockwise from its grid's north.
 
     Flat ground has none, and is NaN. Otherwise it is like `slope`.
@@ -64,7 +66,8 @@ def _terrain(
     if not (dem.values.chunks or is_large(dem.grid.shape)):
         values = values.compute(scheduler="threads")
     about = {"long_name": name, "units": "degree", **attrs}
-    return dem.grid.raster(values, located(data, "DEM")[2], name, about)
+    flips = {} if isinstance(data, str | os.PathLike) else located(data, "DEM")[2]
+    return dem.grid.raster(values, flips, name, about)
 
 
 def _window(

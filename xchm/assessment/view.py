@@ -43,13 +43,9 @@ def one_target(data: Any, verb: str, target: str | None) -> Any:
 
 def _decoded(data: xr.Dataset) -> xr.Dataset:
     """Exports leave nodata values in the pixels, and the CRS among the variables."""
-    fills = {name: layer.attrs.get("_FillValue", np.nan) for name, layer in data.items()}
-    masked = {
-        name: data[name].where(data[name] != fill).assign_attrs(data[name].attrs, _FillValue=np.nan)
-        for name, fill in fills.items()
-        if data[name].dtype.kind == "f" and not np.isnan(fill)
-    }
-    return data.assign(masked).set_coords(data.keys() & {"spatial_ref"})
+    coded = [name for name in data if np.isfinite(data[name].attrs.get("_FillValue", np.nan))]
+    data = data.assign(xr.decode_cf(data[coded]).data_vars) if coded else data
+    return data.set_coords(data.keys() & {"spatial_ref"})
 
 
 def _target_of(data: Any, verb: str) -> str:

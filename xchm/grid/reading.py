@@ -49,6 +49,10 @@ def located(
     data: Any, name: str, kind: type[XchmError] = XchmError
 ) -> tuple[Any, Grid, dict[str, slice]]:
     """`north_up` for a raster that must have a CRS, with whole errors of this ``kind``."""
+    if not isinstance(data, xr.Dataset | xr.DataArray):
+        raise kind(
+            f"The {name} must be an xarray object; got {type(data).__name__}. Open it first."
+        )
     try:
         turned, grid, flips = north_up(data)
     except ValueError as error:

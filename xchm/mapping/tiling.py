@@ -26,6 +26,8 @@ def tile_shape(shape: tuple[int, int], chunks: Any, largest: int = TILE) -> tupl
 def _sides(shape: tuple[int, int], chunks: Any, largest: int) -> tuple[int, int]:
     from dask.system import CPU_COUNT
 
+    if isinstance(chunks, dict) and chunks.keys() == {"y", "x"}:
+        chunks = chunks["y"], chunks["x"]
     if chunks is not None:
         sizes = np.asarray(chunks)
         if sizes.shape not in ((), (2,)) or sizes.dtype.kind != "i" or sizes.min() < 1:

@@ -97,7 +97,8 @@ def _leaders(grids: Sequence[Grid]) -> dict[str, str]:
         edges = transformer(_system(grid), "EPSG:4326").transform_bounds(*grid.bounds)
         ground[_system(grid)].append(shapely.box(*edges))
     shapes = np.array([shapely.union_all(boxes) for boxes in ground.values()])
-    groups = connected_components(shapely.intersects(shapes[:, None], shapes))[1].tolist()
+    meet = np.array([shapely.intersects(shape, shapes) for shape in shapes])
+    groups = connected_components(meet)[1].tolist()
     return {own: systems[groups.index(group)] for own, group in zip(systems, groups, strict=True)}
 
 

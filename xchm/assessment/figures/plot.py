@@ -37,7 +37,8 @@ def plot(
 
     from xchm.assessment.figures import maps, tables
 
-    kind, is_map = data.attrs.get("xchm_table"), isinstance(data, xr.Dataset)
+    attrs = getattr(data, "attrs", {})
+    kind, is_map = attrs.get("xchm_table"), isinstance(data, xr.Dataset)
     draw: Callable[..., None]
     subject: tuple[Any, ...]
     if (reference is not None or reading) and (kind or not is_map):
@@ -55,7 +56,7 @@ def plot(
     figure = pyplot.figure(layout="constrained")
     if "inline" in pyplot.get_backend():
         pyplot.close(figure)  # A notebook would show it twice.
-    return drawn(figure, draw, *subject, simulated=bool(data.attrs.get(SIMULATED)))
+    return drawn(figure, draw, *subject, simulated=bool(attrs.get(SIMULATED)))
 
 
 def drawn(figure: Figure, draw: Callable[..., None], *subject: Any, simulated: bool) -> Figure:

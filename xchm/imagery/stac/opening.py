@@ -111,7 +111,7 @@ def open_stac(
     cache = int(OPTIONS["download_cache"])
     access = Access(sign, options, OPTIONS["attempts"], OPTIONS["timeout"], cache)
     query = Query(collection, area, dates, _read_ids(ids, access), access)
-    skip = {skip} if isinstance(skip, str) else set(skip)
+    skip = {skip} if isinstance(skip, str) else set(skip or ())
 
     selection = assemble.select(query, source, bands, skip)
     if selection.used:

@@ -21,7 +21,7 @@ Place = tuple[int, int]
 
 def as_map(data: xr.Dataset | xr.DataArray) -> xr.Dataset:
     """With dimensions (..., y, x), and a transform that slicing has not left stale."""
-    if "xchm_table" in data.attrs:
+    if "xchm_table" in getattr(data, "attrs", {}):
         raise XchmError("This is a table, not a map. Store it with xarray's own .to_zarr().")
     if isinstance(data, xr.DataArray):
         data = data.to_dataset(name=data.name or "values")

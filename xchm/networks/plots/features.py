@@ -14,7 +14,6 @@ from xchm.compiled import kernel
 from xchm.networks.plots.segments import measure, segment
 
 Array = np.ndarray
-PAPER_FEATURES = 40
 _PAPER_SCALES = (20.0, 50), (200.0, 100)
 _NDVI_LEVELS = 0.3, 0.4, 0.5
 _SHADOW = 0.1
