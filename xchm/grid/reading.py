@@ -54,7 +54,7 @@ def located(
             f"The {name} must be an xarray object; got {type(data).__name__}. Open it first."
         )
     try:
-        turned, grid, flips = north_up(data)
+        turned, grid, flips = north_up(data)  # type: ignore[type-var]
     except ValueError as error:
         raise kind(f"The {name} {error}") from None
     if grid.crs is None:

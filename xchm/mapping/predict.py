@@ -48,7 +48,8 @@ def predict(
         For a cube longer than a year: "year" maps each calendar year, and "all" fills one
         year's slots from all years.
     chunks
-        The map's tile size in pixels, or one for y and x. By default 512, or less to keep every core busy.
+        The map's tile size in pixels, or one for y and x. By default 512, or less to keep every
+        core busy.
     bands
         For an orthophoto that doesn't name its bands, as for `fit_plots`.
 

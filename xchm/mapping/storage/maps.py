@@ -180,4 +180,6 @@ def open_map(
         variable.attrs.pop("_CRS", None)  # NetCDF and GeoTIFF writers can't store a dict.
     for variable in data.variables.values():
         variable.encoding.pop("compressors", None)  # Zarr format 3 refuses those of format 2.
-    return data
+    targets = str(data.attrs.get("targets") or data.attrs.get("target")).split()
+    order = sorted(map(str, data), key=lambda name: (name not in targets, name))
+    return data.drop_vars(order).assign({name: data.variables[name] for name in order})
