@@ -126,6 +126,12 @@ def test_an_impossible_grid_gives_way_to_the_files_own(items, fields):
     assert cube.equals(xchm.open_stac(items, bbox=items[0]["bbox"]))
 
 
+def test_a_time_that_is_none(items):
+    item = items[0] | {"properties": items[0]["properties"] | {"datetime": "nan"}}
+    with pytest.raises(XchmError, match="no time"):
+        xchm.open_stac(item, datetime="2023")
+
+
 def test_damaged_catalogues(items, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     links = [{"rel": "item", "href": "item.json"}, {"rel": "self", "href": "catalog.json"}]

@@ -155,6 +155,8 @@ def read_item(item: Any) -> tuple[np.datetime64, Record]:
         content = item if isinstance(item, Mapping) else item.to_dict(transform_hrefs=False)
         properties = {**content["properties"], "id": content["id"]}
         time = pd.Timestamp(properties["datetime"] or properties["start_datetime"]).as_unit("ns")
+        if pd.isna(time):
+            raise ValueError("it has no time")
         assets = [a for k, a in content.get("assets", {}).items() if standard_name(k)[0] in BANDS]
         scaling = next((a["raster:bands"][0] for a in assets if a.get("raster:bands")), None)
         return time.to_datetime64(), read_record(properties, scaling, False)
