@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -52,8 +53,9 @@ def to_cog(
         store = open_folder(f"{work.url}/map.zarr", storage_options)
         write_map(store, Layout.of(data), overwrite, assume_same=False)
         data = open_map(store.url, storage_options=storage_options)
-    with work.drafts() as drafts:
+    with ExitStack() as stack:
         try:
+            drafts = stack.enter_context(work.drafts())
             for name, (variable, index) in files.items():
                 write_geotiff(data, variable, index, drafts / name)
         finally:

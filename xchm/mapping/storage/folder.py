@@ -69,6 +69,8 @@ class Folder:
             try:
                 draft.write_bytes(content)
                 self.take(draft, name)
+            except FileNotFoundError:
+                raise StoreError(f"Another run is writing {self}. Choose another store.") from None
             finally:
                 draft.unlink(missing_ok=True)
 

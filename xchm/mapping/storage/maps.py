@@ -182,4 +182,4 @@ def open_map(
         variable.encoding.pop("compressors", None)  # Zarr format 3 refuses those of format 2.
     targets = str(data.attrs.get("targets") or data.attrs.get("target")).split()
     order = sorted(map(str, data), key=lambda name: (name not in targets, name))
-    return data.drop_vars(order).assign({name: data.variables[name] for name in order})
+    return xr.Dataset({name: data.variables[name] for name in order}, data.coords, data.attrs)
