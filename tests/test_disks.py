@@ -34,7 +34,7 @@ def files_of_at_most(size):
 
 
 def contents(folder):
-    files = (path for path in folder.rglob("*") if path.is_file() and ".xchm" not in path.parts)
+    files = (path for path in folder.rglob("*") if path.is_file() and "/.xchm" not in str(path))
     return {path: path.read_bytes() for path in files}
 
 
@@ -134,11 +134,12 @@ def test_a_run_does_not_discard_a_rival_that_began_just_after_it_looked(archive,
 
 
 def test_two_runs_never_mix_their_geotiffs(archive, tmp_path):
-    with (
-        overtaken_by(lambda: archive.map.chm.to_cog(tmp_path), cog, "write_geotiff"),
-        pytest.raises(FileExistsError, match="already has"),
-    ):
-        (archive.map + 1).chm.to_cog(tmp_path)
+    def rival():
+        with pytest.raises(StoreError, match="Another run"):
+            (archive.map + 1).chm.to_cog(tmp_path, overwrite=True)
+
+    with overtaken_by(rival, cog, "write_geotiff"):
+        archive.map.chm.to_cog(tmp_path)
     for name, layer in archive.map.items():
         with rasterio.open(tmp_path / f"{name}.tif") as file:
             np.testing.assert_array_equal(file.read(1), layer)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -49,21 +48,19 @@ def to_cog(
     data, target = as_map(data), open_folder(folder, storage_options)
     check_cog_folder(data, target, overwrite)
     files, work = _files(data), open_folder(f"{target.url}/{_WORK}", storage_options)
-    if any(sliceable(data[name].variable) is None for name in rasters_of(data)):
-        store = open_folder(f"{work.url}/map.zarr", storage_options)
-        write_map(store, Layout.of(data), overwrite, assume_same=False)
-        data = open_map(store.url, storage_options=storage_options)
-    with ExitStack() as stack:
-        try:
-            drafts = stack.enter_context(work.drafts())
+    with work.alone():
+        if any(sliceable(data[name].variable) is None for name in rasters_of(data)):
+            store = open_folder(f"{work.url}/map.zarr", storage_options)
+            write_map(store, Layout.of(data), overwrite, assume_same=False)
+            data = open_map(store.url, storage_options=storage_options)
+        with work.drafts() as drafts:
             for name, (variable, index) in files.items():
                 write_geotiff(data, variable, index, drafts / name)
-        finally:
             check_cog_folder(data, target, overwrite)  # Another run may have finished meanwhile.
-        target.remove(target.children() & files.keys())  # Old and new layers must never mix.
-        for name in files:
-            target.take(drafts / name, name)
-    target.remove_tree(_WORK)
+            target.remove(target.children() & files.keys())  # Old and new layers must never mix.
+            for name in files:
+                target.take(drafts / name, name)
+        target.remove_tree(_WORK)
     return [f"{target}/{name}" for name in files]
 
 

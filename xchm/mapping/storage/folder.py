@@ -6,7 +6,7 @@ import os
 import shutil
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -70,7 +70,7 @@ class Folder:
                 draft.write_bytes(content)
                 self.take(draft, name)
             except FileNotFoundError:
-                raise StoreError(f"Another run is writing {self}. Choose another store.") from None
+                raise self._busy() from None
             finally:
                 draft.unlink(missing_ok=True)
 
@@ -78,6 +78,20 @@ class Folder:
         """Move a file in from `drafts`."""
         Path(self.url, name).parent.mkdir(parents=True, exist_ok=True)
         put_in_place(source, Path(self.url, name))
+
+    def alone(self) -> AbstractContextManager[Any]:
+        """Keep other runs out, until the block or the process ends."""
+        from filelock import FileLock, Timeout
+
+        with writing_to(self):
+            try:
+                Path(self.url).mkdir(parents=True, exist_ok=True)
+                return FileLock(Path(self.url, "lock")).acquire(blocking=False)
+            except (Timeout, FileNotFoundError, FileExistsError):
+                raise self._busy() from None
+
+    def _busy(self) -> StoreError:
+        return StoreError(f"Another run is writing {self}. Wait for it, or choose another place.")
 
     def drafts(self) -> AbstractContextManager[Path]:
         """Where to make files for `take`."""
@@ -143,6 +157,9 @@ class _Bucket(Folder):
 
     def take(self, source: Path, name: str) -> None:
         self._do(lambda store, root: store.put_file(str(source), f"{root}/{name}"))
+
+    def alone(self) -> AbstractContextManager[Any]:
+        return nullcontext()  # fsspec has no locks.
 
     def drafts(self) -> AbstractContextManager[Path]:
         return scratch("drafts")
