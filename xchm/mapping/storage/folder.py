@@ -45,9 +45,9 @@ class Folder:
 
     def children(self) -> set[str]:
         root = Path(self.url)
-        if root.is_dir():
-            return {path.name for path in root.iterdir()}
-        return {"."} if root.exists() else set()
+        if not root.exists():
+            return set()
+        return {path.name for path in root.iterdir()} if root.is_dir() else {"."}
 
     def files(self, under: str = "") -> set[str]:
         root = Path(self.url)

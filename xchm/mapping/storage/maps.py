@@ -130,20 +130,20 @@ def _resume(
 
 def _begin(folder: Folder, entry: Entry, overwrite: bool, others: Journals) -> Journal | None:
     children = folder.children()
-    busy = others or find_journals(folder)
+    newcomers = [] if others else find_journals(folder)  # Runs that began since we looked.
     entry.staged = "." not in children and is_finished(folder)
     journal = Journal(folder, job_id(entry.facts), entry.staged)
-    if children - {WORK} and not (entry.staged or busy):
+    if children - {WORK} and not (entry.staged or others or newcomers):
         raise FileExistsError(f"{folder} already exists and is no Zarr store. Choose another name.")
     if entry.staged and not overwrite:
         if _finished_job(folder) == (journal.id, entry.skipped):
-            if not busy:
+            if not (others or newcomers):
                 folder.remove_tree(WORK)
             return None
         raise FileExistsError(
             f"{folder} already holds another map. Choose another name, or pass overwrite=True."
         )
-    if not busy or others:
+    if not newcomers:
         journal.clear_marks()  # A late worker of an earlier run may have left a mark.
     journal.save(entry)
     for other, _ in others:
