@@ -3,6 +3,7 @@ import os
 import socket
 from collections import namedtuple
 from pathlib import Path
+from uuid import uuid4
 
 import pytest
 import rioxarray  # noqa: F401
@@ -128,7 +129,7 @@ def s3(moto_port, tmp_path, monkeypatch):
         for name, value in (keys | {"ENDPOINT_URL": server.url}).items():
             monkeypatch.setenv(f"AWS_{name}", value)
         s3fs.S3FileSystem.clear_instance_cache()
-        server.fs, server.bucket = s3fs.S3FileSystem(), f"s3://test-{server.server_port}"
+        server.fs, server.bucket = s3fs.S3FileSystem(), f"s3://test-{uuid4().hex}"
         server.fs.mkdir(server.bucket)
         yield server
 

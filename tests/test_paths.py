@@ -30,3 +30,10 @@ def test_every_kind_of_file_in_an_odd_folder(scene, model, expected, tmp_path, n
     assert result.chm.zonal(folder / "all.shp")["mean"][0] == mean
     result.chm.to_cog(folder / "tifs")
     assert result.chm.rasterize(folder / "tifs" / "height.tif").mean() == mean
+
+
+def test_a_map_in_an_odd_folder_is_known_until_it_is_replaced(expected, tmp_path):
+    expected.chm.to_zarr(store := tmp_path / "plot #2")
+    first, again = (xchm.open_map(store).height.data.name for _ in range(2))
+    expected.assign(height=expected.height + 1).chm.to_zarr(store, overwrite=True)
+    assert first == again != xchm.open_map(store).height.data.name

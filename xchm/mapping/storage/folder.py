@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -42,6 +43,16 @@ class Folder:
 
     def __str__(self) -> str:
         return public_name(self.url)
+
+    def for_zarr(self) -> Any:
+        """Zarr reads a path as a URL, and would cut it at these signs."""
+        if "://" in self.url or not re.search("[#?;]|::", self.url):
+            return self.url
+        from zarr.storage import LocalStore
+
+        store: Any = LocalStore(self.url, read_only=True)
+        store.modified = Path(self.url).stat().st_mtime_ns  # Dask's names change with the map.
+        return store
 
     def children(self) -> set[str]:
         root = Path(self.url)

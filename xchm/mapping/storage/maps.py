@@ -169,7 +169,7 @@ def open_map(
             )
         raise XchmError(f"No map at {folder}. Pass a store from to_zarr().")
     with hushed():
-        data = xr.open_zarr(folder.url, storage_options=folder.options or None)
+        data = xr.open_zarr(folder.for_zarr(), storage_options=folder.options or None)
     if data.attrs.get("xchm_format", MAP_FORMAT) != MAP_FORMAT:
         raise XchmError(
             f"The map has format {data.attrs['xchm_format']!r}, and this xchm reads {MAP_FORMAT}. "
