@@ -16,6 +16,17 @@ def _shared():
     return {name: names[name] for name in ("xchm", "cube", "height", "model", "out")}
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """A file's tests share fixtures, so they go to one worker.
+
+    The option --dist=loadfile would do that too, but pytest-benchmark refuses to run with it.
+    """
+    from xdist.scheduler import LoadFileScheduling
+
+    return LoadFileScheduling(config, log)
+
+
 @pytest.fixture(autouse=True)
 def _examples(request):
     if isinstance(request.node, pytest.DoctestItem):

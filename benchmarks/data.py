@@ -33,13 +33,13 @@ class Finland:
     scored: slice
 
     @classmethod
-    def load(cls, split: str = "test", sites: str = "ab") -> "Finland":
+    def load(cls, split: str = "test", sites: str = "ab") -> Finland:
         paths = [folder("finland") / f"site-{name}" for name in sites]
         cubes = [xr.load_dataset(f"{path}.nc").chm.prepare() for path in paths]
         labels = [rioxarray.open_rasterio(f"{p}-biomass.tif", masked=True)[0].load() for p in paths]
         return cls(cubes, labels, *FINLAND[split])
 
-    def changed(self, change) -> "Finland":
+    def changed(self, change) -> Finland:
         return Finland(
             [change(cube) for cube in self.cubes], self.labels, self.training, self.scored
         )

@@ -1,20 +1,15 @@
 """``.chm`` on Datasets and DataArrays. It binds the free functions and does nothing else."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from types import MethodType
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+from typing import Any, Concatenate
 
 import xarray as xr
 
 import xchm
 
-P = ParamSpec("P")
-R = TypeVar("R")
 
-
-class _Bound(Generic[P, R]):
+class _Bound[**P, R]:
     """A method whose ``self`` is the xarray object, so the signature and docstring carry over.
 
     ``find`` gives the function, whose module is not imported before then.

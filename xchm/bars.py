@@ -1,7 +1,5 @@
 """Progress bars and notices, in a terminal or a notebook."""
 
-from __future__ import annotations
-
 import sys
 import warnings
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """Name users' files safely, and write them whole or not at all."""
 
-from __future__ import annotations
-
 import errno
 import os
 import re

@@ -1,7 +1,5 @@
 """What a map's target may be called."""
 
-from __future__ import annotations
-
 import re
 
 from xchm.errors import LabelError

@@ -1,7 +1,5 @@
 """Settings that outlast one call."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 

@@ -11,12 +11,11 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from requests import Response
 
-T = TypeVar("T")
 
 FIRST_WAIT = 0.1
 _LONGEST_WAIT = 60.0
@@ -49,7 +48,7 @@ def redact(text: object) -> str:
     return re.sub(r"\?\S+|(?<=://)[^/\s]*@", "", str(text))
 
 
-def patiently(action: Callable[[], T], attempts: int) -> T:
+def patiently[T](action: Callable[[], T], attempts: int) -> T:
     """Repeat ``action`` through passing faults, waiting twice as long each time.
 
     Not with tenacity: it makes a ``threading.local`` a call, and on Python 3.11 collecting one
@@ -66,7 +65,7 @@ def patiently(action: Callable[[], T], attempts: int) -> T:
     return guarded(action)
 
 
-def guarded(action: Callable[[], T]) -> T:
+def guarded[T](action: Callable[[], T]) -> T:
     """One attempt, with libraries' logs hushed and their errors turned into `TransferError`."""
     with hushed():
         try:

@@ -1,7 +1,5 @@
 """The difference between two maps, and where it is more than their errors."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 
@@ -113,6 +111,8 @@ def _shared(new: View, old: View) -> list[xr.Dataset]:
             "same area in both years."
         )
     return [
-        view.data.isel(dict(zip("yx", map(slice, low - corner, high - corner), strict=True)))
+        view.data.isel(
+            dict(zip("yx", map(slice, low - corner, high - corner, strict=True), strict=True))
+        )
         for view, corner in ((new, (0, 0)), (old, offset))
     ]

@@ -1,7 +1,5 @@
 """How cloudy the observations behind each pixel were."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from dataclasses import replace

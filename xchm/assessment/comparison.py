@@ -1,7 +1,5 @@
 """Set a map beside a reference, and tally its errors in any number of ways at once."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -82,7 +80,9 @@ class Comparison:
         found = sweep(edges, list(tiling(self.view.layers[0]).values()), "Finding labels")
         if not len(spans := np.array([some for some in found if some])):
             raise self._nothing_to_score()
-        rows, columns = map(slice, spans[..., 0].min(0).tolist(), spans[..., 1].max(0).tolist())
+        rows, columns = map(
+            slice, spans[..., 0].min(0).tolist(), spans[..., 1].max(0).tolist(), strict=True
+        )
         return rows, columns
 
     def tally(

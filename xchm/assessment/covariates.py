@@ -1,7 +1,5 @@
 """Any raster, as something to bin a map's errors by."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 from typing import Any

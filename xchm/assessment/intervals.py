@@ -1,7 +1,5 @@
 """Intervals from a map's variance and the held-out errors that travel with it."""
 
-from __future__ import annotations
-
 from functools import partial
 from numbers import Real
 

@@ -1,7 +1,5 @@
 """The paper's object-wise test: polygons put into classes by their mean."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """One HTML file that says what a map shows, and how far to trust it."""
 
-from __future__ import annotations
-
 import base64
 import io
 import os

@@ -1,7 +1,5 @@
 """A map's scores against a reference: overall, by predicted σ, and by any raster."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import xarray as xr

@@ -1,7 +1,5 @@
 """Compute a lazy map once, for work that goes through it several times."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial

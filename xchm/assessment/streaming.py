@@ -4,15 +4,13 @@ Pixels come from the current Dask scheduler, and are worked on here. So a cluste
 not see the reference or the polygons.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from itertools import pairwise, product
 from os import getpid
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -24,8 +22,6 @@ from xchm.imagery.sources import sliceable
 from xchm.mapping.running import thread_count
 from xchm.sharing import small_gdal_cache
 
-T = TypeVar("T")
-R = TypeVar("R")
 SIDE = 1024
 _MOST_THREADS = 16
 
@@ -67,7 +63,7 @@ def _pool(threads: int, process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads, "xchm-compute")
 
 
-def sweep(work: Callable[[T], R], windows: Sequence[T], title: str) -> Iterator[R]:
+def sweep[T, R](work: Callable[[T], R], windows: Sequence[T], title: str) -> Iterator[R]:
     """The results in order, with only a few of them held at a time."""
     threads = min(thread_count(), _MOST_THREADS * (1 + on_cluster()))
     pool, running = ThreadPoolExecutor(threads, "xchm-sweep"), deque[Future[R]]()

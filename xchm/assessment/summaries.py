@@ -1,7 +1,5 @@
 """What a map says about itself, without a reference."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
@@ -88,7 +86,7 @@ def _tally_years(
         ]
 
     tiles = sweep(work, list(tiling(layers[0]).values()), "Summarising")
-    return reduce(lambda old, new: list(map(Tally.merged, old, new)), tiles)
+    return reduce(lambda old, new: list(map(Tally.merged, old, new, strict=True)), tiles)
 
 
 def _by_year(view: View, tables: list[xr.Dataset], kind: str) -> xr.Dataset:

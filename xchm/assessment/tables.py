@@ -1,7 +1,5 @@
 """From tallies of errors to small Datasets."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

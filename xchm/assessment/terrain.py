@@ -1,7 +1,5 @@
 """Slope and aspect by Horn's method, as ``gdaldem`` has them."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from functools import partial

@@ -1,7 +1,5 @@
 """A map, checked, with what it knows about its errors."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any

@@ -1,7 +1,5 @@
 """Sum layers over polygons, each pixel by its covered share, with the variance of that sum."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple

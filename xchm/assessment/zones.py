@@ -1,7 +1,5 @@
 """Users' polygons, on a grid."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -111,7 +109,7 @@ def _from_shapes(polygons: Any, grid: Grid) -> Any:
             listed = polygons if isinstance(polygons, list | tuple | np.ndarray) else [polygons]
             table = gpd.GeoDataFrame(geometry=[shapely.geometry.shape(part) for part in listed])
         in_degrees = (np.abs(table.total_bounds) <= 360).all()
-    except (AttributeError, KeyError, TypeError, ValueError, shapely.errors.ShapelyError):
+    except AttributeError, KeyError, TypeError, ValueError, shapely.errors.ShapelyError:
         raise XchmError(
             "Polygons are a vector file, a GeoDataFrame, GeoJSON or shapely geometries; got "
             f"{type(polygons).__name__}."

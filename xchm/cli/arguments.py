@@ -1,7 +1,5 @@
 """The commands and their options."""
 
-from __future__ import annotations
-
 import re
 from argparse import SUPPRESS, ArgumentParser
 from collections.abc import Callable

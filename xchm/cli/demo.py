@@ -1,7 +1,5 @@
 """``xchm demo``: the whole path from STAC items to a map, on a simulated scene."""
 
-from __future__ import annotations
-
 from argparse import Namespace
 from itertools import count
 from pathlib import Path

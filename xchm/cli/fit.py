@@ -1,7 +1,5 @@
 """``xchm fit`` and ``xchm calibrate``."""
 
-from __future__ import annotations
-
 from argparse import Namespace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """``xchm info``."""
 
-from __future__ import annotations
-
 from argparse import Namespace
 from textwrap import shorten
 

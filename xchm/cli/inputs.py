@@ -1,7 +1,5 @@
 """What the commands share: the imagery, the reference and the scheduler."""
 
-from __future__ import annotations
-
 import signal
 from argparse import Namespace
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """The demo's picture."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import numpy as np

@@ -1,7 +1,5 @@
 """``xchm fit-plots`` and ``xchm compare-methods``."""
 
-from __future__ import annotations
-
 from argparse import Namespace
 from contextlib import ExitStack
 from pathlib import Path

@@ -1,7 +1,5 @@
 """``xchm predict``."""
 
-from __future__ import annotations
-
 import sys
 from argparse import Namespace
 

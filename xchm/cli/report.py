@@ -1,7 +1,5 @@
 """``xchm report``."""
 
-from __future__ import annotations
-
 from argparse import Namespace
 
 import xchm

@@ -1,7 +1,5 @@
 """Save what a command trains, so that no training is wasted."""
 
-from __future__ import annotations
-
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The exact share of each pixel that a polygon covers."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

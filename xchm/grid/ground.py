@@ -1,7 +1,5 @@
 """How large a grid's pixels are on the ground."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from xchm.grid.frames import Grid, stretch, transformer

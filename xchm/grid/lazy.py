@@ -1,7 +1,5 @@
 """A Dask array from a function that gives any window."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from itertools import chain
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
@@ -19,12 +19,13 @@ from xchm.grid.frames import Grid
 if TYPE_CHECKING:
     from pyproj import CRS
 
-Raster = TypeVar("Raster", xr.Dataset, xr.DataArray)
 
 _AXES = {"x": ("x", "lon", "longitude", "easting"), "y": ("y", "lat", "latitude", "northing")}
 
 
-def north_up(raster: Raster) -> tuple[Raster, Grid, dict[str, slice]]:
+def north_up[Raster: (xr.Dataset, xr.DataArray)](
+    raster: Raster,
+) -> tuple[Raster, Grid, dict[str, slice]]:
     """The raster turned north up, its grid, and the indexers that turn it back."""
     raster = raster.rename(_axis_names(raster))
     flips = {
@@ -62,7 +63,7 @@ def located(
     return turned, grid, flips
 
 
-def _axis_names(raster: Raster) -> dict[Any, str]:
+def _axis_names(raster: xr.Dataset | xr.DataArray) -> dict[Any, str]:
     names = {}
     for axis, aliases in _AXES.items():
         found = [dim for dim in raster.dims if str(dim).lower() in aliases]
@@ -93,11 +94,11 @@ def _spacing(centres: np.ndarray, axis: str) -> float:
     return float(abs(step))
 
 
-def _parts(raster: Raster) -> list[Any]:
+def _parts(raster: xr.Dataset | xr.DataArray) -> list[Any]:
     return [raster, *raster.data_vars.values()] if isinstance(raster, xr.Dataset) else [raster]
 
 
-def _crs_of(raster: Raster) -> CRS | None:
+def _crs_of(raster: xr.Dataset | xr.DataArray) -> CRS | None:
     from pyproj import CRS
     from pyproj.exceptions import CRSError
 
@@ -113,7 +114,7 @@ def _crs_of(raster: Raster) -> CRS | None:
         raise ValueError(f"has a CRS that can't be read ({error}). Use .rio.write_crs().") from None
 
 
-def _grid_mapping(raster: Raster) -> dict[str, Any] | None:
+def _grid_mapping(raster: xr.Dataset | xr.DataArray) -> dict[str, Any] | None:
     variables = raster.variables if isinstance(raster, xr.Dataset) else raster.coords
     named = ((part.attrs | part.encoding).get("grid_mapping") for part in _parts(raster))
     for name in chain(named, ("spatial_ref", "crs")):
@@ -123,7 +124,7 @@ def _grid_mapping(raster: Raster) -> dict[str, Any] | None:
     return None
 
 
-def _loader_transform(raster: Raster) -> tuple[float, ...] | None:
+def _loader_transform(raster: xr.Dataset | xr.DataArray) -> tuple[float, ...] | None:
     """stackstac's attribute. Slicing leaves it stale, but it still shows where edges fall."""
     for part in _parts(raster):
         transform = part.attrs.get("transform")
@@ -132,13 +133,13 @@ def _loader_transform(raster: Raster) -> tuple[float, ...] | None:
     return None
 
 
-def _stated_width(raster: Raster) -> float:
+def _stated_width(raster: xr.Dataset | xr.DataArray) -> float:
     if terms := str((_grid_mapping(raster) or {}).get("GeoTransform", "")).split():
         return abs(float(terms[1]))
     return abs((_loader_transform(raster) or (0.0,))[0])
 
 
-def _has_corner_coordinates(raster: Raster, grid: Grid) -> bool:
+def _has_corner_coordinates(raster: xr.Dataset | xr.DataArray, grid: Grid) -> bool:
     """stackstac labels pixels by their top left corner unless told otherwise."""
     size = grid.pixel_width, grid.pixel_height
     if transform := _loader_transform(raster):

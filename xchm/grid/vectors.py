@@ -1,7 +1,5 @@
 """Open a vector file. Errors are plain ``ValueError`` that follow the file's name."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Find the bands and the cloud layers under the names that providers give them."""
 
-from __future__ import annotations
-
 import re
 from functools import lru_cache
 

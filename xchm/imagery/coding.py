@@ -1,7 +1,5 @@
 """Turn a cube's stored values into reflectance, step by step, and mosaic a pass."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any

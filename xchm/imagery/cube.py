@@ -1,7 +1,5 @@
 """A user's cube, checked and understood but not yet read."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Fill a slot from a cube's stored values, reading each of them once and without the GIL."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any

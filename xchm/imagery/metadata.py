@@ -1,7 +1,5 @@
 """What STAC says about each time step, from the cube's coordinates or from the items."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass

@@ -5,8 +5,6 @@ the chunks under it inside its own task, and drops them. Where that can't work o
 much, the tiles share their chunks through the outer graph.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy

@@ -1,7 +1,5 @@
 """Merge items into satellite passes: a point lies in up to four tiles, and in reprocessed twins."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The prepared cube, as users see it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any

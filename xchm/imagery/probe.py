@@ -1,7 +1,5 @@
 """Read a small sample of a cube, the same for any chunking."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np

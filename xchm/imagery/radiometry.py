@@ -1,7 +1,5 @@
 """Settle how a cube's values are coded: from metadata, else from pixels, else refuse."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial

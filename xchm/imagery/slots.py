@@ -1,7 +1,5 @@
 """Dates are slots: ranges of the day of the year, each filled by one observation a pixel."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any

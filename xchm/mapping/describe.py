@@ -1,7 +1,5 @@
 """Give a map its names, coordinates and CF metadata."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
@@ -94,7 +92,7 @@ def _common_attrs(model: Model, simulated: bool) -> dict[str, Any]:
 def _variables(
     dims: Sequence[str], layers: Sequence[Any], about: dict[str, dict[str, Any]]
 ) -> dict[str, xr.Variable]:
-    variables = {}
+    variables: dict[str, xr.Variable] = {}
     for values, (name, attrs) in zip(layers, about.items(), strict=True):
         attrs = {key: value for key, value in attrs.items() if value is not None}
         variables[name] = xr.Variable(dims, values, attrs | {"grid_mapping": "spatial_ref"})

@@ -1,7 +1,5 @@
 """Spread tiles and members over a machine's GPUs."""
 
-from __future__ import annotations
-
 import getpass
 import tempfile
 import threading

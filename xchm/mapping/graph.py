@@ -1,7 +1,5 @@
 """The map's Dask graph: one task a tile, and one to take each variable from it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product

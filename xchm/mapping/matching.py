@@ -1,7 +1,5 @@
 """Whether a cube suits a model."""
 
-from __future__ import annotations
-
 from xchm.errors import CubeError
 from xchm.imagery.cube import Cube
 from xchm.imagery.slots import Ranking

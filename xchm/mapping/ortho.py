@@ -4,8 +4,6 @@ The squares are centred on the corners of cells half a plot wide, counted from t
 corner. A tile is read one row of cells at a time.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import lru_cache
@@ -108,7 +106,7 @@ def _slide(
         )
         cells = strip.reshape(len(strip), half, -1, half).transpose(2, 0, 1, 3)
         valid = np.isfinite(cells[:, 0])
-        seen.append(np.hstack(valid[1:-1, probes][..., probes]))
+        seen.append(np.hstack(list(valid[1:-1, probes][..., probes])))
         totals = np.column_stack([valid.sum((1, 2)), cells.sum((2, 3), where=valid[:, None])])
         below = totals, predictor.digest(cells)
         if above is not None:

@@ -4,8 +4,6 @@ A tile whose reading left a core idle gives up its place once it computes, so th
 starts another, which reads and then waits for a core. A thread so holds at most two tiles.
 """
 
-from __future__ import annotations
-
 import sys
 import threading
 import time

@@ -1,7 +1,5 @@
 """What a map will cost, before it is made."""
 
-from __future__ import annotations
-
 import os
 import time
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A lazy map from a cube and a model."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from typing import Any, Literal

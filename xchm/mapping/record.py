@@ -1,7 +1,5 @@
 """What a map's attributes record about its errors, so that no verb needs the model."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Run tasks on whichever scheduler is set, and count them off as they end."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """How large a map's tiles are."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The model file: safetensors, with the spec as JSON in its header. Nothing in it is executed."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """The pixels that a model has seen labels for, so that they can be left out of its scores."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Iterable
 from functools import lru_cache
@@ -112,5 +110,5 @@ def _name(crs: Any) -> str:
 def _edges(runs: bytes) -> np.ndarray:
     try:
         return np.frombuffer(zlib.decompressobj().decompress(runs, 16 * _MOST_RUNS), "<i8").cumsum()
-    except (zlib.error, ValueError):
+    except zlib.error, ValueError:
         raise ModelError(_INVALID) from None

@@ -1,7 +1,5 @@
 """Everything that a model of plots knows besides its weights. The types are the file's schema."""
 
-from __future__ import annotations
-
 from typing import Annotated, Any, Literal
 
 import numpy as np

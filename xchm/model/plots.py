@@ -45,7 +45,7 @@ class PlotModel(Model):
             estimate(self.predictor(), np.ones((1, len(self.spec.bands), 8, 8), np.float32))
         except ModelError:
             raise
-        except (LookupError, RuntimeError, TypeError, ValueError):
+        except LookupError, RuntimeError, TypeError, ValueError:
             raise ModelError(MISFIT) from None
 
     def _repr_html_(self) -> str:

@@ -1,7 +1,5 @@
 """HTML from the templates beside this file. Every value is escaped."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """From one tile's returns to a canopy height model. Positions are metres down and across."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 
 import numpy as np

@@ -4,8 +4,6 @@ Points are sorted into tiles on disk. A tile is finished, and its file removed, 
 last cloud that touches it has been read.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Tell from a table's header which columns hold the position and the target."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Sequence
 

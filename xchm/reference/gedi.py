@@ -1,7 +1,5 @@
 """Shots from GEDI L2A granules, releases 1 to 3."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any

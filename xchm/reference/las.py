@@ -1,7 +1,5 @@
 """Stream a LAS or LAZ file's points."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Rasters in any CRS and resolution, aggregated onto a grid."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Tell what kind of reference the user has given, and open it."""
 
-from __future__ import annotations
-
 import glob
 import os
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Field plots: points or polygons with any number of measurements, some of them missing."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

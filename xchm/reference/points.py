@@ -1,7 +1,5 @@
 """Measured points, aggregated onto a grid."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Open a reference raster without reading its pixels."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -82,7 +80,7 @@ def _open_file(path: Any) -> xr.DataArray | xr.Dataset:
         if isinstance(path, str) and Path(path).suffix.lower() in (".nc", ".zarr"):
             return xr.open_dataset(path, cache=False)  # GDAL misses the axes of many of these.
         raster = rioxarray.open_rasterio(path, mask_and_scale=True, cache=False)
-    except (OSError, RasterioError):
+    except OSError, RasterioError:
         raise LabelError(
             f"Can't open {public_name(path)} as a raster. Check that it exists and that GDAL can "
             "read it."

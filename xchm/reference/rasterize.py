@@ -1,7 +1,5 @@
 """Any reference on a cube's grid."""
 
-from __future__ import annotations
-
 from dataclasses import fields
 from typing import Any
 

@@ -1,7 +1,5 @@
 """How a reference becomes labels."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 from numbers import Real

@@ -1,7 +1,5 @@
 """Points from a table or a vector file."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """CSV and Excel files as people save them, and the numbers that they type."""
 
-from __future__ import annotations
-
 import csv
 import io
 import re

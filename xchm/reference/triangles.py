@@ -1,7 +1,5 @@
 """Draw a triangulated surface on a raster. SciPy would call LAPACK for each triangle."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The labels' units, and whether the values can be what they claim to be."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A simulated drone flight over patchy grassland, with its field plots."""
 
-from __future__ import annotations
-
 import numpy as np
 import pandas as pd
 import xarray as xr

@@ -1,7 +1,5 @@
 """Simulated terrain and stands."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

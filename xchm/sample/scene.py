@@ -1,7 +1,5 @@
 """A simulated cube and its true height."""
 
-from __future__ import annotations
-
 from typing import Any, Literal
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Random crops from the cache, changed as another year's imagery would be."""
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict
 from collections.abc import Mapping
@@ -99,7 +97,7 @@ def _fill(
     """With the ground around a random label."""
     centres, known, imagery = source
     centre = np.unravel_index(centres[generator.integers(len(centres))], known.shape)
-    window = tuple(map(_span_around, centre, labels.shape, known.shape))
+    window = tuple(map(_span_around, centre, labels.shape, known.shape, strict=True))
     height, width = known[window].shape
     labels[:height, :width] = known[window]
     pixels[: len(dates), :, :height, :width] = imagery[:, :, *window][dates]

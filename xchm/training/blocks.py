@@ -1,7 +1,5 @@
 """Square blocks on the map's own grid, so that a place is the same in all its sites and years."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any

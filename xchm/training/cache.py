@@ -1,7 +1,5 @@
 """The folder that holds a fit's imagery, labels and checkpoints."""
 
-from __future__ import annotations
-
 import getpass
 import os
 import shutil

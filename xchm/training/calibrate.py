@@ -1,7 +1,5 @@
 """New error bars for a model, from new labels."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Run members' legs side by side: on threads, one a core or a GPU, or on a Dask cluster."""
 
-from __future__ import annotations
-
 import shutil
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor

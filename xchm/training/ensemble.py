@@ -1,7 +1,5 @@
 """Train all members to their end, with a checkpoint after each leg."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 

@@ -1,7 +1,5 @@
 """Learn what the imagery around the labels looks like."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import numpy as np

@@ -1,7 +1,5 @@
 """From cubes and references to a calibrated model."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from typing import Any, Literal

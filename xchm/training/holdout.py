@@ -1,7 +1,5 @@
 """Run an ensemble on held-out blocks, to calibrate it and to score it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager

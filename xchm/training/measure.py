@@ -1,7 +1,5 @@
 """Measure what a trained ensemble needs, and how good it is."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Train one member for a few seconds. Where a leg ends has no effect on the weights."""
 
-from __future__ import annotations
-
 import copy
 import time
 from collections.abc import Sequence

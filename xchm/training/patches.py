@@ -1,7 +1,5 @@
 """Copy the labels and the imagery around them into the cache, a tile at a time."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace

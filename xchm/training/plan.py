@@ -1,7 +1,5 @@
 """Check a call of ``fit``, and settle all that needs no pixels."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """All that a member needs to go on training, and its checkpoint."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -42,7 +40,7 @@ class Progress:
                     {key: file.get_tensor(key) for key in file.offset_keys()},
                     file.metadata(),
                 )
-        except (FileNotFoundError, SafetensorError):
+        except FileNotFoundError, SafetensorError:
             return self
         if checksum(facts["schedule"].encode(), arrays) != facts["sha256"]:
             return self

@@ -1,7 +1,5 @@
 """The learning rate, and when to stop."""
 
-from __future__ import annotations
-
 from msgspec import Struct
 
 _CHECKS = 12

@@ -1,7 +1,5 @@
 """Pair cubes with references, and choose the passes that each gives."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any

@@ -1,7 +1,5 @@
 """Divide the labels into those for training, for validation and for testing."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
 

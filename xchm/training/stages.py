@@ -1,7 +1,5 @@
 """The stages of a fit: gather, split, train, measure."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass

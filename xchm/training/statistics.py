@@ -1,7 +1,5 @@
 """What the training labels and their imagery are like, from a sample."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

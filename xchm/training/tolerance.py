@@ -1,7 +1,5 @@
 """Measure which short cuts a trained ensemble tolerates, in units of its own σ."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product

@@ -4,8 +4,6 @@ A tile's values go into fine bins a power of ten wide. Those of all tiles merge 
 join into the final bins at the end.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -117,7 +115,7 @@ class Binning:
             return cls(count=int(bins))
         try:
             edges = np.array(bins, float)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             edges = np.empty(0)
         if edges.ndim != 1 or not 1 < len(edges) <= MOST_BINS + 1 or not all(np.diff(edges) > 0):
             raise XchmError(

@@ -1,7 +1,5 @@
 """From the ensemble's variance to the error that it really makes."""
 
-from __future__ import annotations
-
 from itertools import pairwise
 
 import msgspec

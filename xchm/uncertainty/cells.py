@@ -1,7 +1,5 @@
 """The loops behind `familiarity`. Each reads its input once, and without the GIL."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from xchm.compiled import kernel

@@ -1,7 +1,5 @@
 """How alike the errors of two pixels are, by their distance."""
 
-from __future__ import annotations
-
 import msgspec
 import numpy as np
 

@@ -5,8 +5,6 @@ leave alone. A Gaussian mixture of the training cells says how rare that is. Sin
 foreign land often pass for a rare local field, so their neighbourhood is judged too.
 """
 
-from __future__ import annotations
-
 import warnings
 from itertools import pairwise
 

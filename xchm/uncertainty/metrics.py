@@ -1,7 +1,5 @@
 """Scores of estimates against labels, from sums that can be gathered a tile at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Combine the members' Gaussians, as in eqs. 2 to 4 of Alagialoglou et al. (2022)."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Sums over the pixels within given distances, in a time that does not depend on their pairs."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from xchm.compiled import kernel

@@ -1,7 +1,5 @@
 """The shape of the errors that are left after calibration. Intervals come from it."""
 
-from __future__ import annotations
-
 import msgspec
 import numpy as np
 

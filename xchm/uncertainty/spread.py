@@ -1,7 +1,5 @@
 """A first variance for models that give none: field errors grow with what is measured."""
 
-from __future__ import annotations
-
 import msgspec
 import numpy as np
 

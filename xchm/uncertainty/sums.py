@@ -1,7 +1,5 @@
 """Add up, bin by bin, the terms that every score is made of."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -4,8 +4,6 @@ Each part of the correlation decays by a fixed factor a row and a column. So the
 pairs of pixels is a recursive filter, and two pieces of a zone meet only through their edges.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The Bayesian correlated t-test (Benavoli et al. 2017, JMLR 18, no. 77)."""
 
-from __future__ import annotations
-
 import numpy as np
 
 

@@ -1,7 +1,5 @@
 """Pictures of maps, from about as many pixels as a screen shows."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 

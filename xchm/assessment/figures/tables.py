@@ -1,7 +1,5 @@
 """One picture for each kind of table."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from itertools import combinations, product
 from typing import Any

@@ -1,7 +1,5 @@
 """Which band is which. The user says, or the file does; their order is never taken as a sign."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """See an orthophoto in a model's bands, pixels and brightness. No two flights have the same."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property

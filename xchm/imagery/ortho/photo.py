@@ -1,7 +1,5 @@
 """Open and check an orthophoto, and read windows of it. It may be larger than memory."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Bytes from https, an object store or a disk."""
 
-from __future__ import annotations
-
 import io
 import os
 import re

@@ -1,7 +1,5 @@
 """A search's files as one cube, read window by window."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

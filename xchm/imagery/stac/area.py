@@ -1,7 +1,5 @@
 """The region that the user asks for."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -74,7 +72,7 @@ def read_area(bbox: Any, geometry: Any) -> Area | None:
 def _from_bbox(bbox: Any) -> Area:
     try:
         west, south, east, north = map(float, bbox.split(",") if isinstance(bbox, str) else bbox)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         west = south = east = north = np.nan
     if not (-90 <= south < north <= 90 and -360 <= west != east <= 360 and west <= 180):
         raise XchmError(
@@ -127,7 +125,7 @@ def _shapes(geometry: Any) -> list[Any]:
         if isinstance(content, Mapping) and "features" in content:
             return _shapes([feature["geometry"] for feature in content["features"]])
         return [shapely.geometry.shape(content)]
-    except (AttributeError, KeyError, TypeError, ValueError, shapely.errors.ShapelyError):
+    except AttributeError, KeyError, TypeError, ValueError, shapely.errors.ShapelyError:
         raise XchmError(
             "geometry= takes a vector file, a GeoDataFrame, GeoJSON or a shapely geometry; got "
             f"{type(geometry).__name__}. Four numbers go in bbox=."

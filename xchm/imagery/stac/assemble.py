@@ -1,7 +1,5 @@
 """From a query to an `Archive`, with what is known about where its pixels come from."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace

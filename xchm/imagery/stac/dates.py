@@ -1,7 +1,5 @@
 """The period that the user asks for."""
 
-from __future__ import annotations
-
 import re
 from typing import Any, NamedTuple
 

@@ -1,9 +1,6 @@
 """One layer of one item, on a window of a grid."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TypeVar
 
 import numpy as np
 
@@ -18,11 +15,10 @@ from xchm.imagery.stac.rasters import Raster, open_raster
 from xchm.imagery.stac.scenes import Scene
 from xchm.transfer import TransferError, redact
 
-T = TypeVar("T")
 Convert = Callable[[np.ndarray], np.ndarray]
 
 
-def with_raster(access: Access, scene: Scene, layer: str, action: Callable[[Raster], T]) -> T:
+def with_raster[T](access: Access, scene: Scene, layer: str, action: Callable[[Raster], T]) -> T:
     """Whatever goes wrong with a file, the error names it and holds no token."""
     href = scene.hrefs[layer]
     try:

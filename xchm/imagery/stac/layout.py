@@ -1,7 +1,5 @@
 """Which items lie in the area, and the one grid that they are put on."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from numbers import Real

@@ -1,7 +1,5 @@
 """What is particular to each provider. docs/stac.md gives the sources."""
 
-from __future__ import annotations
-
 import os
 import re
 import threading

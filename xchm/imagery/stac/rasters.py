@@ -4,8 +4,6 @@ Plain tiled GeoTIFFs go through tifffile, which is the faster; GDAL takes JPEG 2
 Both get their bytes from `Access`, so neither sees a token or a failed request.
 """
 
-from __future__ import annotations
-
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Put a file's pixels on a window of the cube. No result depends on the window."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any

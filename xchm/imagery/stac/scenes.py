@@ -1,7 +1,5 @@
 """The few facts that are kept of each STAC item."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache

@@ -1,7 +1,5 @@
 """Find items: from an API, a static catalogue, files or objects."""
 
-from __future__ import annotations
-
 import json
 import os
 import warnings
@@ -204,7 +202,7 @@ def _sentinel_collection(client: Client) -> str | None:
     with warnings.catch_warnings(action="ignore"):  # It warns of an API without the listing.
         try:
             names = [found.id for found in client.get_collections()]
-        except (STACError, STACTypeError, KeyError, TransferError):
+        except STACError, STACTypeError, KeyError, TransferError:
             return None
     if "sentinel-2-l2a" in names:
         return "sentinel-2-l2a"

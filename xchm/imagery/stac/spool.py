@@ -3,8 +3,6 @@
 A file's blocks are up to 1024 px wide, so nine of our tiles may need the same one.
 """
 
-from __future__ import annotations
-
 import shutil
 import tempfile
 import threading

@@ -1,7 +1,5 @@
 """Estimate from the items' footprints what a map will read."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any

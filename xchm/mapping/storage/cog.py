@@ -1,7 +1,5 @@
 """Store a map as cloud-optimised GeoTIFFs."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Mapping

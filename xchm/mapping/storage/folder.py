@@ -1,7 +1,5 @@
 """A folder on a disk or in an object store, in which a file appears whole or not at all."""
 
-from __future__ import annotations
-
 import os
 import re
 import shutil
@@ -10,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from uuid import uuid4
 
 from xchm.errors import StoreError, XchmError
@@ -18,7 +16,6 @@ from xchm.files import drafts_in, public_name, put_in_place, scratch, writing_to
 from xchm.options import OPTIONS
 from xchm.transfer import TransferError, filesystem, patiently
 
-T = TypeVar("T")
 WORK = ".xchm"  # Holds all that is unfinished.
 
 
@@ -98,7 +95,7 @@ class Folder:
             try:
                 Path(self.url).mkdir(parents=True, exist_ok=True)
                 return FileLock(Path(self.url, "lock")).acquire(blocking=False)
-            except (Timeout, FileNotFoundError, FileExistsError):
+            except Timeout, FileNotFoundError, FileExistsError:
                 raise self._busy() from None
 
     def _busy(self) -> StoreError:
@@ -131,7 +128,7 @@ class _Bucket(Folder):
         super().__init__(url)
         self.options, self._attempts = dict(options or {}), OPTIONS["attempts"]
 
-    def _do(self, action: Callable[[Any, str], T]) -> T:
+    def _do[T](self, action: Callable[[Any, str], T]) -> T:
         try:
             return patiently(lambda: action(*filesystem(self.url, self.options)), self._attempts)
         except TransferError as error:

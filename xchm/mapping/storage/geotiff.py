@@ -1,7 +1,5 @@
 """Write one layer of a map as a cloud-optimised GeoTIFF."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from itertools import product
 from pathlib import Path

@@ -4,8 +4,6 @@ Until every tile is done the store has no Zarr metadata, so no reader opens it. 
 describes the files.
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 from collections.abc import Iterable, Mapping

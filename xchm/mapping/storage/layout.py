@@ -1,7 +1,5 @@
 """How a Dataset is laid out in Zarr: its small files, and the chunks of each tile."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,5 @@
 """Store a map as Zarr, and open it."""
 
-from __future__ import annotations
-
 import json
 import os
 import warnings
@@ -88,7 +86,7 @@ def write_map(folder: Folder, layout: Layout, overwrite: bool, assume_same: bool
                 raise StoreError(f"Tiles are missing from {folder}. Repeat the call to add them.")
         journal.finish(layout, small_files)
     # Path.mkdir(exist_ok=True) raises FileExistsError if its folder is removed meanwhile.
-    except (StoreError, FileNotFoundError, FileExistsError):
+    except StoreError, FileNotFoundError, FileExistsError:
         if find_journals(folder) or _finished_job(folder) != (journal.id, entry.skipped):
             raise  # Else a second run of this job has finished it.
     return True
@@ -176,8 +174,8 @@ def open_map(
             "Upgrade xchm."
         )
     data.attrs.pop("xchm_job", None)
-    for variable in data.data_vars.values():
-        variable.attrs.pop("_CRS", None)  # NetCDF and GeoTIFF writers can't store a dict.
+    for layer in data.data_vars.values():
+        layer.attrs.pop("_CRS", None)  # NetCDF and GeoTIFF writers can't store a dict.
     for variable in data.variables.values():
         variable.encoding.pop("compressors", None)  # Zarr format 3 refuses those of format 2.
     targets = str(data.attrs.get("targets") or data.attrs.get("target")).split()

@@ -1,7 +1,5 @@
 """The tasks that write a map's tiles."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

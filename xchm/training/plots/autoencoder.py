@@ -1,7 +1,5 @@
 """Model B: an encoder learnt from unlabelled tiles, then a small head learnt from the plots."""
 
-from __future__ import annotations
-
 import copy
 
 import numpy as np

@@ -1,7 +1,5 @@
 """``compare_methods``: the protocol of Kröber et al. (2023), for their Table 1 and Fig. 3."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

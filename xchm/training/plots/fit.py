@@ -1,7 +1,5 @@
 """``fit_plots``: a model with error bars from a few field plots."""
 
-from __future__ import annotations
-
 from dataclasses import fields
 from inspect import signature
 from typing import Any

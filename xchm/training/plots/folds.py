@@ -1,7 +1,5 @@
 """Spatially stratified splits: near neighbours are dealt to different folds."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Model A: a random forest a target, on features of segments and colours."""
 
-from __future__ import annotations
-
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from typing import Any

@@ -1,7 +1,5 @@
 """Give unlabelled tiles the values of the plots that look like them (the paper's section 3.4)."""
 
-from __future__ import annotations
-
 import numpy as np
 from scipy.spatial.distance import cdist
 from scipy.stats import rankdata

@@ -1,7 +1,5 @@
 """Find each plot in the orthophotos, and say which can't be found."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass

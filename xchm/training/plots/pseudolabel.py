@@ -1,7 +1,5 @@
 """Model C: a pretrained EfficientNet-b0, trained on the plots and on tiles that look like them."""
 
-from __future__ import annotations
-
 import copy
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """Train the regression head, and the trunk under it, keeping what does best on validation plots."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Error bars and scores from plots that their models never saw."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from xchm.model.plot_spec import PlotTarget

@@ -1,7 +1,5 @@
 """The plots with their imagery, checked and ready to learn from."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any

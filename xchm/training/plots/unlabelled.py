@@ -1,7 +1,5 @@
 """Tiles without labels, half a plot apart. They are read when needed, so their number is free."""
 
-from __future__ import annotations
-
 from threading import Lock
 
 import numpy as np
