@@ -5,6 +5,8 @@ import random
 import re
 import socket
 import struct
+import subprocess
+import sys
 import threading
 import time
 from contextlib import contextmanager
@@ -43,6 +45,7 @@ class Server(ThreadingHTTPServer):
         self.log, self.searches, self.pages, self.headers_seen = [], [], [[]], []
         self.fault_rate, self.delay, self.ranges = 0.0, 0.0, True
         self.broken = {}  # From part of a path to its status.
+        self.script = []  # Answers (status, headers, content) for the next requests.
         self.token_uses = None  # How many requests a token lasts; None needs no token.
         self.tokens = []  # The uses left of each.
         self.token_seconds = 2700
@@ -75,7 +78,9 @@ class _Handler(BaseHTTPRequestHandler):
         fault = next((status for part, status in server.broken.items() if part in path), None)
         if server.random.random() < server.fault_rate:
             fault = server.random.choice(FAULTS)
-        if isinstance(fault, int):
+        if server.script:
+            status, headers, content = server.script.pop(0)
+        elif isinstance(fault, int):
             status, headers, content = fault, {}, b""
         else:
             status, headers, content = self._answer(path, query, body)
@@ -162,6 +167,19 @@ def serving(folder, upstream=None):
             yield server
         finally:
             server.shutdown()
+
+
+@contextmanager
+def serving_apart(folder):
+    """Give the URL of a server in another process. GDAL holds the GIL while it waits for one."""
+    code = "import sys, tests.servers as t; s = t.Server(sys.argv[1]); "
+    code += "print(s.url); s.serve_forever()"
+    command, root = [sys.executable, "-uc", code, folder], Path(__file__).parents[1]
+    with subprocess.Popen(command, cwd=root, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process.stdout.readline().strip()
+        finally:
+            process.kill()
 
 
 def free_port():

@@ -91,8 +91,16 @@ def test_items_must_cover_the_cube(twins):
         raw_cube(FOREST).chm.prepare(items="items.json")
 
 
-@pytest.mark.parametrize("metadata", [baseline("04.00", False), baseline("99.99")])
-def test_bright_pixels_under_doubtful_metadata_prove_nothing(tmp_path, metadata):
+@pytest.mark.parametrize(("day", "offset"), [("2022-02-27", 1000), ("2022-02-28", 0)])
+def test_the_date_settles_a_false_flag_in_a_users_stack(tmp_path, day, offset):
+    metadata = baseline("04.00", False), DECLARED
+    item = local_item(tmp_path, "a", f"{day}T10:00:00Z", FOREST[0] + 1000, *metadata)
+    red = stackstac.stack([item]).chm.prepare().B04
+    np.testing.assert_allclose(red, (FOREST[:1] + 1000 - offset) / 1e4, atol=1e-7)
+
+
+def test_bright_pixels_under_doubtful_metadata_prove_nothing(tmp_path):
+    metadata = baseline("99.99")
     item = local_item(tmp_path, "a", "2022-03-05T10:00:00Z", FOREST[0] + 1000, metadata, DECLARED)
     stack = stackstac.stack([item])
     with pytest.raises(CubeError, match="offset="):

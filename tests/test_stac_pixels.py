@@ -16,8 +16,9 @@ from hypothesis import strategies as st
 from pyproj import Transformer
 
 import xchm
-from tests.catalogues import JP2, degrees, make_item, noise, write_item, write_raster
+from tests.catalogues import JP2, degrees, make_item, moved, noise, write_item, write_raster
 from tests.helpers import NORTH, TRANSFORM, WEST, assert_same_map, no_computing
+from tests.servers import serving
 from xchm import CubeError, XchmError
 
 DAY = "2023-06-01T10:00:00"
@@ -196,24 +197,34 @@ def test_a_point_is_one_pixel_and_a_crossed_ring_is_mended(archive):
     assert float(cube.B04.notnull().mean()) == pytest.approx(0.5, abs=0.06)
 
 
-def flagged_false(folder, name, day, value):
-    properties = {"s2:processing_baseline": "04.00", "earthsearch:boa_offset_applied": False}
+def doubtful(folder, name, day, value, baseline="04.00"):
+    properties = {"s2:processing_baseline": baseline, "earthsearch:boa_offset_applied": False}
     layers = flat(value, 400)
     layers["B04"][:100, :100] = 2000  # Only the rest of the item, outside the area, tells.
     return write_item(folder, name, day, layers, properties=properties)
 
 
-def test_a_false_flag_is_settled_by_dark_pixels_or_by_the_user(tmp_path):
-    dark = flagged_false(tmp_path, "dark", "2022-03-01", 300)
-    bright = flagged_false(tmp_path, "bright", "2022-04-01", 1300)
-    area = {"bbox": degrees((WEST + 100, NORTH - 200, WEST + 200, NORTH - 100))}
+def reds(items, **options):
+    bbox = degrees((WEST + 100, NORTH - 200, WEST + 200, NORTH - 100))
+    cube = xchm.open_stac(items, bbox=bbox, **options)
+    return numbers(cube.B04[:, 5, 5]).tolist(), cube.attrs.get("skipped_items")
 
-    def reds(items, **options):
-        cube = xchm.open_stac(items, **area, **options)
-        return numbers(cube.B04[:, 5, 5]).tolist(), cube.attrs.get("skipped_items")
 
+def test_a_false_flag_is_settled_by_its_date_without_a_download(tmp_path):
+    days = "2022-01-24", "2022-01-25", "2022-02-27T23:00", "2022-03-01", "2023-02-01"
+    items = [doubtful(tmp_path, day[:10], day, 1300) for day in days]
+    with serving(tmp_path) as server:
+        xchm.open_stac(moved(items, tmp_path, f"{server.url}/files"))
+        assert not server.log
+    assert reds(items) == ([2000, 1000, 1000, 2000, 2000], None)
+    assert reds([doubtful(tmp_path, "dark", "2022-02-01", 300)]) == ([2000], None)
+
+
+def test_an_unknown_offset_is_settled_by_dark_pixels_or_by_the_user(tmp_path):
+    dark = doubtful(tmp_path, "dark", "2022-03-01", 300, "99.99")
+    bright = doubtful(tmp_path, "bright", "2022-04-01", 1300, "99.99")
     assert reds([dark]) == ([2000], None)
-    with pytest.raises(CubeError, match=r"1 of 2 items \(bright\).*skip='ambiguous'.*offset="):
+    with pytest.raises(CubeError, match=r"(?s)1 of 2 items.*bright.*offset=.*skip=\['ambiguous"):
         reds([dark, bright])
     assert reds([dark, bright], offset=1000) == ([2000, 1000], None)
     assert reds([dark, bright], offset=0) == ([2000, 2000], None)

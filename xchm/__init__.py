@@ -19,7 +19,7 @@ _NAMES = {
     "assessment.summaries": "epistemic_ratio summary",
     "assessment.terrain": "aspect slope",
     "assessment.zonal": "zonal",
-    "errors": "AssetError CubeError LabelError ModelError StoreError XchmError",
+    "errors": "AssetError CubeError LabelError ModelError StoreError XchmError XchmWarning",
     "imagery.prepare": "prepare",
     "imagery.stac.opening": "open_stac",
     "mapping.planning": "plan",
@@ -48,7 +48,15 @@ if TYPE_CHECKING:
     from xchm.assessment.summaries import epistemic_ratio, summary
     from xchm.assessment.terrain import aspect, slope
     from xchm.assessment.zonal import zonal
-    from xchm.errors import AssetError, CubeError, LabelError, ModelError, StoreError, XchmError
+    from xchm.errors import (
+        AssetError,
+        CubeError,
+        LabelError,
+        ModelError,
+        StoreError,
+        XchmError,
+        XchmWarning,
+    )
     from xchm.imagery.prepare import prepare
     from xchm.imagery.stac.opening import open_stac
     from xchm.mapping.planning import plan
@@ -80,6 +88,7 @@ __all__ = [
     "ModelError",
     "StoreError",
     "XchmError",
+    "XchmWarning",
     "accessor",
     "aspect",
     "calibrate",

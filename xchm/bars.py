@@ -1,5 +1,6 @@
 """Progress bars and notices, in a terminal or a notebook."""
 
+import logging
 import sys
 import warnings
 from collections.abc import Iterable
@@ -15,6 +16,8 @@ def progress_bar(title: str, over: Iterable[Any] | None = None, **options: Any) 
 
 
 def notice(text: str) -> None:
+    """Tell the user something that is no fault."""
+    logging.getLogger("xchm").info(text)
     if OPTIONS["progress"]:
         print(text, file=_stream())
 

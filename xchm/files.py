@@ -1,4 +1,4 @@
-"""Name users' files safely, and write them whole or not at all."""
+"""Name and open users' files, and write them whole or not at all."""
 
 import errno
 import os
@@ -7,12 +7,21 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
+from typing import IO
 from urllib.parse import urlsplit
+from zipfile import ZipFile
 
-from xchm.errors import StoreError
+from xchm.errors import StoreError, XchmError
+from xchm.logs import hide_from_logs, hushed
 
 _FULL, _LOCKED = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG), (errno.EROFS, errno.EACCES, errno.EPERM)
 _ELSEWHERE = "choose another place"
+_ZIP_MEMBER = re.compile(r"/vsizip/\{(.*)\}/(.*)")  # GDAL's name for a file in a zip file.
+_FORMATS = {
+    *(".csv", ".doc", ".docx", ".gpkg", ".h5", ".htm", ".html", ".jpeg", ".jpg", ".json", ".md"),
+    *(".nc", ".odt", ".pdf", ".png", ".pptx", ".shp", ".svg", ".tif", ".tiff", ".txt", ".xls"),
+    *(".xlsx", ".zarr", ".zip"),
+}
 
 
 def public_name(source: object) -> str:
@@ -25,6 +34,59 @@ def public_name(source: object) -> str:
         return str(source)
     parts = urlsplit(str(source))
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def user_path(source: str | os.PathLike[str]) -> str:
+    """Prepare a user's path or URL for a library: expand ~, and keep its secrets out of logs."""
+    name = os.path.expanduser(source)  # noqa: PTH111  (Path would spoil a URL.)
+    if "://" in name:
+        hide_from_logs(name)
+    return name
+
+
+def suffix_of(name: object) -> str:
+    """Give the extension of a path or URL, in lower case."""
+    return Path(public_name(name)).suffix.lower()
+
+
+def check_suffix(destination: object, allowed: tuple[str, ...], content: str, fix: str) -> None:
+    """Refuse to write under a name that promises another format."""
+    if (suffix := suffix_of(destination)) in _FORMATS and suffix not in allowed:
+        raise XchmError(
+            f"{public_name(destination)} ends in {suffix}, but this call writes {content}. {fix}"
+        )
+
+
+def zip_members(path: str) -> list[str]:
+    """Name each file in a zip file, in a way that GDAL and `open_file` both understand."""
+    with ZipFile(path) as archive:
+        names = [member.filename for member in archive.infolist() if not member.is_dir()]
+    return [f"/vsizip/{{{Path(path).absolute()}}}/{name}" for name in sorted(names)]
+
+
+def split_member(name: str) -> tuple[str, str] | None:
+    """Give the zip file and the path in it, if the name is one from `zip_members`."""
+    found = _ZIP_MEMBER.fullmatch(name)
+    return (found[1], found[2]) if found else None
+
+
+@contextmanager
+def open_file(name: str) -> Iterator[IO[bytes]]:
+    """Open a path, a URL or a file in a zip file for reading."""
+    if member := split_member(name):
+        with ZipFile(member[0]) as archive:
+            if member[1] not in archive.NameToInfo:
+                raise FileNotFoundError(errno.ENOENT, "No such file in the zip file", name)
+            with archive.open(member[1]) as file:
+                yield file
+    elif "://" in name:
+        import fsspec
+
+        with hushed(), fsspec.open(name, expand=False) as file:
+            yield file
+    else:
+        with Path(name).open("rb") as file:
+            yield file
 
 
 def is_taken(path: Path) -> bool:

@@ -25,8 +25,8 @@ class set_options:
         Whether to show progress bars, and what a search found. ``XCHM_PROGRESS=0`` in the
         environment hides them from the start.
     attempts
-        How often a request is tried. Nine attempts span about 20 seconds, and each further one
-        doubles that, up to a minute more.
+        How often a request is tried. Nine attempts span about 20 seconds. A server that is
+        throttling (HTTP 429, 503 or 504) gets twice as many, which span about ten minutes.
     timeout
         The seconds of silence after which an HTTP request fails.
     download_cache

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from xchm.errors import XchmError
-from xchm.files import public_name
+from xchm.files import public_name, user_path
 from xchm.grid import Grid, Window
 from xchm.grid.vectors import read_vector
-from xchm.transfer import redact
+from xchm.logs import redact
 
 _POLYGONAL = -1, 3, 6, 7  # Shapely's numbers for none, polygons, multipolygons and collections.
 _LONGEST_EDGE = 1000  # Metres. Straight edges bend in another CRS.
@@ -82,7 +82,7 @@ def _open(polygons: Any, grid: Grid, layer: str | None) -> Any:
     name = "The polygons have"
     if isinstance(polygons, str | os.PathLike):
         try:
-            table = read_vector(os.path.expanduser(polygons), layer)  # noqa: PTH111  (Or a URL.)
+            table = read_vector(user_path(polygons), layer)
         except ValueError as error:
             raise XchmError(f"{public_name(polygons)} {redact(error)}") from None
         name = f"{public_name(polygons)} has"

@@ -2,11 +2,14 @@
 
 import os
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
+from typing import Any
 
 from xchm.cli.arguments import as_flags, make_parser
-from xchm.errors import LabelError, XchmError
+from xchm.errors import LabelError, XchmError, XchmWarning
 
 INTERRUPTED = 130
 _MODULES = {"calibrate": "fit", "fit-plots": "plots", "compare-methods": "plots"}
@@ -16,7 +19,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = make_parser().parse_args(arguments)
     try:
         module = _MODULES.get(options.command, options.command)
-        import_module(f"xchm.cli.{module}").run(options)
+        with _plain_warnings():
+            import_module(f"xchm.cli.{module}").run(options)
     except (XchmError, OSError) as error:
         print(f"xchm: {as_flags(str(error), isinstance(error, LabelError))}", file=sys.stderr)
         return 1
@@ -25,6 +29,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("\nxchm: interrupted." + " Repeat the command to resume." * resumes, file=sys.stderr)
         return INTERRUPTED
     return 0
+
+
+@contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """Show our warnings as sentences, without a line of source code."""
+    show_other = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *details: Any) -> None:
+        if issubclass(category, XchmWarning):
+            print(f"xchm: {as_flags(str(message))}", file=sys.stderr)
+        else:
+            show_other(message, category, *details)
+
+    with warnings.catch_warnings(action="default", category=XchmWarning):
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield
 
 
 def script() -> None:

@@ -1,10 +1,11 @@
 """The commands and their options."""
 
 import re
-from argparse import SUPPRESS, ArgumentParser
+from argparse import SUPPRESS, Action, ArgumentParser, Namespace
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from xchm.networks.dimensions import ARCHITECTURES, PLOT_METHODS
 
@@ -48,8 +49,26 @@ def make_parser() -> ArgumentParser:
         ("report", "Write an HTML file about a map and its errors.", _report),
         ("info", "Describe a model file or a map, finished or not.", _info),
     ):
-        add_options(commands.add_parser(name, help=about, description=about))
+        command = commands.add_parser(name, help=about, description=about)
+        command.register("action", None, _Once)
+        add_options(command)
     return parser
+
+
+class _Once(Action):
+    """Store an option's value. By itself argparse would keep only the last of several."""
+
+    def __call__(
+        self, parser: ArgumentParser, options: Namespace, values: Any, flag: str | None = None
+    ) -> None:
+        given = vars(options).setdefault("_given", set())
+        if self.dest in given:
+            if self.nargs != "+":
+                advice = " Put all items in one folder or catalogue." * (self.dest == "source")
+                parser.error(f"{flag} is given twice, but takes one value.{advice}")
+            values = [*getattr(options, self.dest), *values]
+        given.add(self.dest)
+        setattr(options, self.dest, values)
 
 
 def _demo(parser: ArgumentParser) -> None:
@@ -191,7 +210,7 @@ def _imagery(parser: ArgumentParser) -> None:
         "--source",
         default="earth-search",
         help="earth-search (default), planetary-computer, cdse, a STAC API, catalogue or folder "
-        "of items, a cube (.zarr or .nc), or an orthophoto",
+        "of items, SAFE products, a cube (.zarr or .nc), or an orthophoto",
     )
     add("--collection", help="such as c1-l2a or l1c (default: sentinel-2-l2a)")
     add("--bbox", nargs=4, type=float, metavar=("W", "S", "E", "N"), help="the region in degrees")
@@ -204,7 +223,7 @@ def _imagery(parser: ArgumentParser) -> None:
     add("--offset", type=int, choices=[0, 1000], help="where metadata and pixels leave it open")
     add("--level", type=str.upper, choices=["L1C", "L2A"], help="if the imagery doesn't say")
     add("--ids", type=Path, metavar="FILE", help="take only the items listed in this file")
-    add("--skip", nargs="+", action="extend", metavar="ID", help="or 'unreadable', 'ambiguous'")
+    add("--skip", nargs="+", metavar="ID", help="items, or all that are unreadable or ambiguous")
 
 
 def _running(parser: ArgumentParser) -> None:

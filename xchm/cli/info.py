@@ -52,4 +52,6 @@ def _summary(data: xr.Dataset) -> str:
             lines.append(
                 f"{name} ({len(values.split()):,}): {shorten(values, 80, placeholder=' ...')}"
             )
+    if causes := data.attrs.get("skipped_causes"):
+        lines.append(f"skipped_causes: {shorten(causes, 400, placeholder=' ...')}")
     return "\n  ".join(lines)

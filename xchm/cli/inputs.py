@@ -12,9 +12,9 @@ from dask.system import CPU_COUNT
 
 import xchm
 from xchm.errors import CubeError, XchmError
-from xchm.files import public_name
+from xchm.files import public_name, user_path
+from xchm.logs import redact
 from xchm.reference.rasterize import KEYWORDS
-from xchm.transfer import redact
 
 _SEARCH = (
     "collection",
@@ -52,7 +52,7 @@ def orthophoto(options: Namespace) -> Any:
 
 def open_cube(path: str) -> xr.Dataset:
     try:
-        return xr.open_dataset(path, chunks={})
+        return xr.open_dataset(user_path(path), chunks={})
     except (OSError, ValueError) as error:
         raise CubeError(f"Can't open {public_name(path)} ({redact(error)}).") from None
 

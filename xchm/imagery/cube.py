@@ -25,7 +25,14 @@ from xchm.imagery.radiometry import settle_coding
 
 # A scalar coordinate that marks a prepared cube: it outlives operations that drop attributes.
 MARK = "xchm_prepared"
-_PROVENANCE = ("stac_source", "stac_collection", "stac_items", "skipped_items", LANDSCAPE)
+_PROVENANCE = (
+    "stac_source",
+    "stac_collection",
+    "stac_items",
+    "skipped_items",
+    "skipped_causes",
+    LANDSCAPE,
+)
 _LEVELS = ("L1C", "L2A")
 
 

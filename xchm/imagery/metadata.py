@@ -19,21 +19,38 @@ LANDSCAPE = "xchm_landscape"  # Tells apart simulated scenes at the same coordin
 
 _FIELDS = {
     "id": ("id",),
-    "uri": ("s2:product_uri", "sentinel:product_id"),
-    "baseline": ("s2:processing_baseline", "sentinel:processing_baseline", "processing:version"),
+    "uri": ("s2:product_uri", "sentinel2:product_uri", "sentinel:product_id"),
+    "baseline": (
+        "s2:processing_baseline",
+        "sentinel2:processing_baseline",
+        "sentinel:processing_baseline",
+        "processing:version",
+    ),
     "removed": ("earthsearch:boa_offset_applied", "sentinel:boa_offset_applied"),
-    "datatake": ("s2:datatake_id", "eopf:datatake_id"),
-    "product": ("s2:product_type", "product:type"),
-    "generated": ("s2:generation_time", "processing:datetime"),
+    "datatake": ("s2:datatake_id", "sentinel2:datatake_id", "eopf:datatake_id"),
+    "product": ("s2:product_type", "sentinel2:product_type", "product:type"),
+    "generated": ("s2:generation_time", "sentinel2:generation_time", "processing:datetime"),
     "cloud_cover": ("eo:cloud_cover",),
     "simulated": (SIMULATED, SIMULATED_ITEM),
+    "platform": ("platform", "constellation", "mission", "SPACECRAFT_ID", "SPACECRAFT_NAME"),
 }
 _EARTH_SEARCH_L2A = re.compile(r"S2\w_\d{1,2}[A-Z]{3}_\d{8}_\d+_L2A")
+_EARTH_SEARCH_C1 = re.compile(r"S2\w_T\d\d[A-Z]{3}_\d{8}T\d{6}_L2A")
+# The days on which Earth Search's sentinel-2-l2a left the offset in. See docs/imagery.md.
+_OFFSET_LEFT_IN = np.datetime64("2022-01-25"), np.datetime64("2022-02-28")
+_OTHER_PLATFORMS = re.compile(
+    r"landsat|modis|terra|aqua|viirs|suomi|planet|rapideye|spot|pleiades|worldview|cbers|"
+    r"sentinel.?3|L[CEOTM]0?\d_|L[CET]\d{14}|HLS\.L30",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
 class Record:
-    """One item's facts. ``offset`` is in its files; ``declared`` is what its assets claim."""
+    """One item's facts. ``offset`` is in its files; ``declared`` is what its assets claim.
+
+    ``false_flag`` marks an item of Earth Search whose ``boa_offset_applied`` is false.
+    """
 
     id: str
     level: str | None
@@ -44,6 +61,16 @@ class Record:
     generated: str
     cloud_cover: float
     simulated: bool
+    false_flag: bool
+
+    def usual_offset(self, time: np.datetime64) -> int | None:
+        """Give the offset that items with a false flag have at this date, and None for others.
+
+        A few of those that should have the offset lack it, so dark pixels overrule 1000.
+        """
+        if not self.false_flag:
+            return None
+        return OFFSET if _OFFSET_LEFT_IN[0] <= time < _OFFSET_LEFT_IN[1] else 0
 
     @property
     def recency(self) -> float:
@@ -57,6 +84,12 @@ def read_record(properties: Mapping[str, Any], scaling: Any, earth_search: bool)
         for field, keys in _FIELDS.items()
     }
     name = str(facts["id"] or "")
+    for text in (str(facts["platform"]), name):
+        if _OTHER_PLATFORMS.match(text):
+            raise CubeError(
+                f"This imagery is not from Sentinel-2 ({text}), so its bands are other "
+                "wavelengths. Load Sentinel-2 instead; in a search, choose it with collection=."
+            )
     names = f"{facts['product']} {facts['uri']} {name} {facts['datatake']}"
     level = re.search(r"(?:MSIL?|_L)(1C|2A)", names)
     baseline = None
@@ -76,6 +109,13 @@ def read_record(properties: Mapping[str, Any], scaling: Any, earth_search: bool)
     else:
         offset = OFFSET
 
+    false_flag = (
+        offset is None
+        and 4 <= (baseline or 0) < 99
+        and _is_given(properties.get("earthsearch:boa_offset_applied"))
+        and not (level and level[1] == "1C")
+        and not _EARTH_SEARCH_C1.fullmatch(name)
+    )
     declared = None
     if isinstance(scaling, Mapping) and scaling.get("scale", 1) != 1:
         declared = round(-scaling.get("offset", 0) / scaling["scale"])
@@ -91,6 +131,7 @@ def read_record(properties: Mapping[str, Any], scaling: Any, earth_search: bool)
         generated=str(facts["generated"] or ""),
         cloud_cover=np.nan if facts["cloud_cover"] is None else float(facts["cloud_cover"]),
         simulated=_is_true(facts["simulated"]),
+        false_flag=false_flag,
     )
 
 
@@ -158,6 +199,8 @@ def read_item(item: Any) -> tuple[np.datetime64, Record]:
         assets = [a for k, a in content.get("assets", {}).items() if standard_name(k)[0] in BANDS]
         scaling = next((a["raster:bands"][0] for a in assets if a.get("raster:bands")), None)
         return time.to_datetime64(), read_record(properties, scaling, False)
+    except CubeError:
+        raise
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise CubeError(
             f"One of the items, a {type(item).__name__}, is not a valid STAC item ({error!r}). "

@@ -50,15 +50,20 @@ def settle_coding(
     if stated is not None:
         return replace(coding, offset=stated)
 
-    offsets = np.array([_common_offset(*step) for step in zip(times, records, strict=True)], float)
+    steps = list(zip(times, records, strict=True))
+    offsets = np.array([_common_offset(*step) for step in steps], float)
+    usual = np.array([found[0].usual_offset(time) for time, found in steps], float)
     if coding.gain == SCALE:
         # Whoever scaled these by hand may or may not have taken the offset off.
-        offsets[~rescaled & (offsets == OFFSET)] = np.nan
+        offsets[~rescaled & (offsets == OFFSET)] = usual[~rescaled] = np.nan
     coding = replace(coding, offset=np.nan_to_num(offsets))
     if coding.undo.any() and not _as_stackstac_left_them(sample):
         _confirm_scaling(layers, coding, records)
     if unknown := np.flatnonzero(np.isnan(offsets)).tolist():
-        _prove_no_offset(layers, coding, unknown, times, records)
+        unproven = _unproven(layers, coding, unknown, times, records)
+        if unsettled := [step for step in unproven if usual[step] != OFFSET]:
+            raise _unsettled(unsettled, times)
+        coding.offset[unproven] = OFFSET
     return coding
 
 
@@ -97,7 +102,7 @@ def _first_values(band: xr.Variable, nodata: float | None, steps: list[int]) -> 
 
 
 def _common_offset(time: np.datetime64, records: Sequence[Record]) -> int | None:
-    offsets = {record.offset for record in records}
+    offsets = {0 if record.usual_offset(time) == 0 else record.offset for record in records}
     if len(offsets) > 1:
         raise CubeError(
             f"The items at {str(time)[:19]} differ in their offset, and can't be told apart in "
@@ -143,20 +148,23 @@ def _confirm_scaling(layers: Layers, coding: Coding, records: Records) -> None:
     )
 
 
-def _prove_no_offset(
+def _unproven(
     layers: Layers, coding: Coding, steps: list[int], times: np.ndarray, records: Records
-) -> None:
+) -> list[int]:
     sampled = _dark_layers(layers) | {n: layers[n] for n in layers if n == "SCL"}
     windows = probe.windows(next(iter(sampled.values())).shape)
     rounds = [partial(probe.read, sampled, window=window) for window in windows]
-    if unproven := unproven_steps(rounds, coding, steps, times, records):
-        dates = ", ".join(str(times[step])[:10] for step in unproven[:4])
-        raise CubeError(
-            f"Can't tell whether the pixels carry Sentinel-2's +{OFFSET} offset at "
-            f"{len(unproven)} of {len(times)} time steps ({dates}): they show nothing dark. Call "
-            ".chm.prepare(items=...) with the cube's STAC items, or .chm.prepare(offset=...) with "
-            f"0, {OFFSET} or one of those a time step."
-        )
+    return unproven_steps(rounds, coding, steps, times, records)
+
+
+def _unsettled(steps: list[int], times: np.ndarray) -> CubeError:
+    dates = ", ".join(str(times[step])[:10] for step in steps[:4])
+    return CubeError(
+        f"Can't tell whether the pixels carry Sentinel-2's +{OFFSET} offset at {len(steps)} of "
+        f"{len(times)} time steps ({dates}): they show nothing dark. Call .chm.prepare(items=...) "
+        f"with the cube's STAC items, or .chm.prepare(offset=...) with 0, {OFFSET} or one of those "
+        "a time step."
+    )
 
 
 def unproven_steps(

@@ -8,9 +8,11 @@ import msgspec
 import numpy as np
 
 from xchm.errors import ModelError
-from xchm.files import public_name
+from xchm.files import open_file, public_name, user_path
 from xchm.model.plot_spec import PlotSpec
 from xchm.model.spec import Spec
+from xchm.options import OPTIONS
+from xchm.transfer import TransferError, is_http, patiently, request
 
 FORMAT_VERSION = 1
 LARGEST_FILE = 128 * 2**20
@@ -43,23 +45,26 @@ def encode(spec: Spec | PlotSpec, weights: Weights) -> bytes:
 
 
 def read(source: str | os.PathLike[str]) -> tuple[Spec | PlotSpec, Weights]:
-    import fsspec
-
     name = public_name(source)
     try:
-        filesystem, path = fsspec.url_to_fs(os.fspath(source))
-        with filesystem.open(path, "rb") as file:
-            content = file.read(LARGEST_FILE + 1)
-    except Exception as error:
-        cause = error if isinstance(error, ImportError) else type(error).__name__
+        content = patiently(lambda: _content(user_path(source)), OPTIONS["attempts"])
+    except TransferError as error:
         raise ModelError(
-            f"Can't open the model {name} ({cause}). Give the path or URL of a file from "
+            f"Can't open the model {name} ({error}). Give the path or URL of a file from "
             "model.save()."
         ) from None
     try:
         return _decode(content)
     except ValueError as error:
         raise ModelError(f"Can't load the model {name}: {error}") from None
+
+
+def _content(path: str) -> bytes:
+    if is_http(path):
+        with request("GET", path, OPTIONS["timeout"], stream=True) as response:
+            return response.raw.read(LARGEST_FILE + 1, decode_content=True)
+    with open_file(path) as file:
+        return file.read(LARGEST_FILE + 1)
 
 
 def _decode(content: bytes) -> tuple[Spec | PlotSpec, Weights]:

@@ -12,6 +12,7 @@ import pandas as pd
 import xarray as xr
 
 from xchm.errors import LabelError
+from xchm.files import user_path
 from xchm.grid import Bounds, Grid
 from xchm.reference.clouds import cloud_labels
 from xchm.reference.gedi import read_granule
@@ -91,7 +92,7 @@ def _classify(reference: Reference) -> tuple[str, list[Any]]:
 def _expand(entry: Any) -> list[Any]:
     if not isinstance(entry, str | os.PathLike):
         return [entry]
-    name = os.path.expanduser(entry).rstrip("/")  # noqa: PTH111  (It may be a URL.)
+    name = user_path(entry).rstrip("/")
     path = Path(name)
     if path.is_dir() and not _kind_by_suffix(name):
         files = _data_files(str(file) for file in path.rglob("*") if not file.is_dir())

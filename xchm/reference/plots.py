@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from xchm.errors import LabelError
+from xchm.errors import LabelError, some
 from xchm.reference import columns
 from xchm.reference.reading import Reading
 from xchm.reference.survey import Survey
@@ -74,10 +74,6 @@ def read_plots(
         {n: g.units for n, g in gauges.items()},
         sites,
     )
-
-
-def some(names: Sequence[str] | np.ndarray) -> str:
-    return ", ".join(names[:12]) + f" and {len(names) - 12} more" * (len(names) > 12)
 
 
 def variable_name(column: str) -> str:

@@ -8,15 +8,15 @@ import numpy as np
 import pandas as pd
 
 from xchm.errors import LabelError
-from xchm.files import public_name
+from xchm.files import public_name, user_path
 from xchm.grid.vectors import read_vector
+from xchm.logs import redact
 from xchm.reference import columns
 from xchm.reference.gedi import BEAMS, FILTERS, good_shots
 from xchm.reference.points import Points
 from xchm.reference.reading import Reading
 from xchm.reference.tables import SHEETS, TEXTS, read_tables, to_numbers
 from xchm.reference.units import Gauge
-from xchm.transfer import redact
 
 VECTORS = (".gpkg", ".geojson", ".json", ".shp", ".fgb", ".kml", ".gml", ".gdb", ".zip")
 _NO_POSITION = "Name two columns lon and lat, x and y, or easting and northing."
@@ -103,7 +103,7 @@ def read_points(source: Any, reading: Reading) -> Points:
 
 
 def _open(source: Any, layer: str | None) -> pd.DataFrame:
-    path = os.path.expanduser(source) if isinstance(source, str | os.PathLike) else ""  # noqa: PTH111
+    path = user_path(source) if isinstance(source, str | os.PathLike) else ""
     if path.lower().endswith(VECTORS):
         try:
             return read_vector(path, layer)

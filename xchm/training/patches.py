@@ -108,7 +108,9 @@ def _copy_labels(
                 name, name + ".npy", index, period, window, site.cube.grid[window], days[period]
             )
             if reader.archive:  # Only a catalogue's items name their pixels beyond doubt.
-                patch = replace(patch, imagery=tokenize(reader.identity, period, window) + IMAGERY)
+                # A map's identity leaves out which items are skipped, so that it can resume.
+                key = tokenize(reader.identity, reader.archive.passes, period, window)
+                patch = replace(patch, imagery=key + IMAGERY)
             patch.save(cache, "all", labels)
             yield patch
 

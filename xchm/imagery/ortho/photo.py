@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from xchm.errors import CubeError
-from xchm.files import public_name
+from xchm.files import public_name, user_path
 from xchm.grid import TILE, Grid, Window, located
 from xchm.grid.ground import pixel_metres
 from xchm.imagery.metadata import SIMULATED
@@ -114,7 +114,7 @@ def _open(path: str | os.PathLike[str]) -> Any:
     from rasterio.enums import MaskFlags
 
     try:
-        with rasterio.open(path := os.path.expanduser(path)) as file:  # noqa: PTH111  (Or a URL.)
+        with rasterio.open(path := user_path(path)) as file:
             has_mask = file.mask_flag_enums[0] == [MaskFlags.per_dataset]  # As beside JPEG.
         return rioxarray.open_rasterio(path, masked=has_mask, cache=False, lock=False)
     except OSError:

@@ -1,22 +1,36 @@
-"""Bytes from https, an object store or a disk."""
+"""Bytes from https, an object store, a disk or a zip file."""
 
 import io
 import os
+import posixpath
 import re
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
+from zipfile import ZIP_STORED, ZipFile
 
+from xchm.files import open_file, split_member
 from xchm.imagery.stac import providers
 from xchm.imagery.stac.spool import spool_of
-from xchm.transfer import TransferError, filesystem, guarded, is_http, patiently, request
+from xchm.transfer import (
+    COPERNICUS,
+    TransferError,
+    filesystem,
+    guarded,
+    is_http,
+    pacer,
+    patiently,
+    request,
+)
 
 _PAGE = 2**14  # Holds a COG's header.
+_ZIP_PAGE = 2**20
 REFUSALS = (401, 403)
+GONE = (404, 410, 416)  # A server answers 416 to any range of an empty file.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,8 +58,25 @@ class Access:
             spool_of(self.cache, os.getpid()).put((self.nonce, href, 0, len(head)), head)
             return size
         if not is_remote(href):
-            return guarded(Path(href).stat).st_size
+            return guarded(lambda: _local_size(href))
         return self._from_store(href, lambda store, path: store.size(path))
+
+    def gone(self, hrefs: Mapping[str, str]) -> list[str]:
+        """Name those of an item's layers whose file is absent or empty. No pixels are read."""
+        if all(map(providers.is_copernicus, hrefs.values())):
+            # Its requests are rationed, and one listing answers for all of a product's files.
+            folder = "s3://" + posixpath.commonpath(href.split("://")[1] for href in hrefs.values())
+            sizes = self._from_store(folder, lambda store, path: store.du(path, total=False))
+            return [name for name, href in hrefs.items() if not sizes.get(href.split("://")[1])]
+        return [name for name, href in hrefs.items() if self._is_gone(href)]
+
+    def _is_gone(self, href: str) -> bool:
+        try:
+            return not (self._from_web(href, 0, 1)[1] if is_http(href) else self.size(href))
+        except TransferError as error:
+            if error.status in GONE:
+                return True
+            raise
 
     def part(self, href: str, start: int, stop: int) -> bytes:
         if is_remote(href):
@@ -53,13 +84,29 @@ class Access:
             if (content := spool.get(key)) is None:
                 content = self._download(href, start, stop)
                 spool.put(key, content)
+        elif _is_compressed(self.nonce, href):
+            content = self._unzipped(href, start, stop)
         else:
-            with Path(href).open("rb") as file:
+            with open_file(href) as file:
                 file.seek(start)
                 content = file.read(stop - start)
         if len(content) != stop - start:
             raise TransferError("the file is cut short")
         return content
+
+    def _unzipped(self, href: str, start: int, stop: int) -> bytes:
+        """A compressed file can be read only from its start, so all its pages are kept."""
+        spool, first = spool_of(self.cache, os.getpid()), start // _ZIP_PAGE
+        wanted = range(first, -(-stop // _ZIP_PAGE))
+        pages = {number: spool.get((self.nonce, href, number)) for number in wanted}
+        if not all(pages.values()):
+            with open_file(href) as file:
+                for number, page in enumerate(iter(lambda: file.read(_ZIP_PAGE), b"")):
+                    spool.put((self.nonce, href, number), page)
+                    if number in pages:
+                        pages[number] = page
+        content = b"".join(page or b"" for page in pages.values())
+        return content[start - first * _ZIP_PAGE :][: stop - start]
 
     def _download(self, href: str, start: int, stop: int) -> bytes:
         if is_http(href):
@@ -70,8 +117,14 @@ class Access:
 
     def _from_store(self, href: str, action: Callable[[Any, str], Any]) -> Any:
         options = providers.storage_for(href, self.storage_options)
+
+        def attempt() -> Any:
+            if providers.is_copernicus(href):
+                pacer(COPERNICUS).wait()
+            return action(*filesystem(href, options))
+
         with _connections(providers.connection_limit(href), os.getpid()):
-            return patiently(lambda: action(*filesystem(href, options)), self.attempts)
+            return patiently(attempt, self.attempts)
 
     def _from_web(self, href: str, start: int, stop: int) -> tuple[bytes, int]:
         """The range, and the size of the file. Each attempt is signed afresh."""
@@ -101,6 +154,22 @@ def _connections(limit: int, process: int) -> threading.Semaphore:
 
 def is_remote(href: str) -> bool:
     return "://" in href
+
+
+def _local_size(href: str) -> int:
+    if member := split_member(href):
+        with ZipFile(member[0]) as archive:
+            found = archive.NameToInfo.get(member[1])
+            return found.file_size if found else 0
+    return Path(href).stat().st_size
+
+
+@lru_cache(4096)
+def _is_compressed(nonce: str, href: str) -> bool:
+    if (member := split_member(href)) is None:
+        return False
+    with ZipFile(member[0]) as archive:
+        return archive.getinfo(member[1]).compress_type != ZIP_STORED
 
 
 def _get_range(url: str, start: int, stop: int, timeout: float) -> tuple[bytes, int]:

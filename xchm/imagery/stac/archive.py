@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,16 +16,22 @@ from xchm.imagery.coding import Coding, mosaic, reflectance
 from xchm.imagery.stac.access import Access
 from xchm.imagery.stac.layers import Convert, layer_dtype, missing_value, read_band, read_numbers
 from xchm.imagery.stac.scenes import Scene
+from xchm.imagery.stac.screening import shows_dark_pixels
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Archive:
-    """``passes`` index ``scenes``, top first; ``extents`` are their rows and columns."""
+    """``passes`` index ``scenes``, top first; ``extents`` are their rows and columns.
+
+    The scenes in ``presumed`` have the offset by their date alone. Their pixels are looked at when
+    they are first read, so that an item that no map needs costs no download.
+    """
 
     scenes: Sequence[Scene]
     passes: Sequence[tuple[int, ...]]
     extents: np.ndarray
     coding: Coding
+    presumed: frozenset[int]
     frame: Frame
     outline: Any
     access: Access
@@ -66,10 +72,15 @@ class Archive:
             return np.full(window_shape(window), np.nan, np.float32)
 
         def read(index: int) -> np.ndarray:
-            steps = partial(self.coding.decode, band=band, step=index), scale
+            steps = partial(self._coding_of(index).decode, band=band, step=index), scale
             return read_band(self.access, self.scenes[index], band, self.frame, window, steps)
 
         return read(scenes[0]) if len(scenes) == 1 else mosaic(map(read, scenes))
+
+    def _coding_of(self, index: int) -> Coding:
+        if index in self.presumed and shows_dark_pixels(self.scenes[index], self.access):
+            return replace(self.coding, offset=np.zeros(len(self.scenes)))
+        return self.coding
 
     def prepared(self, layer: str, step: int, window: Window) -> np.ndarray:
         inside, scenes = self.inside(window), self.under(step, window)

@@ -10,10 +10,10 @@ import numpy as np
 import shapely
 
 from xchm.errors import XchmError
-from xchm.files import public_name
+from xchm.files import public_name, user_path
 from xchm.grid import Bounds, transformer
 from xchm.grid.vectors import read_vector
-from xchm.transfer import redact
+from xchm.logs import redact
 
 LONLAT = "EPSG:4326"
 
@@ -134,6 +134,6 @@ def _shapes(geometry: Any) -> list[Any]:
 
 def _read_vector(path: Any) -> Any:
     try:
-        return read_vector(os.path.expanduser(path), columns=[])  # noqa: PTH111  (It may be a URL.)
+        return read_vector(user_path(path), columns=[])
     except ValueError as error:
         raise XchmError(f"{public_name(path)} {redact(error)}") from None

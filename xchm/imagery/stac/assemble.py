@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,92 +10,143 @@ import msgspec
 import numpy as np
 from dask.base import tokenize
 
-from xchm.errors import CubeError
-from xchm.files import public_name
+from xchm.errors import AssetError, CubeError, some, warn
+from xchm.files import public_name, split_member
 from xchm.imagery.bands import BANDS
 from xchm.imagery.coding import Coding
 from xchm.imagery.metadata import OFFSET
 from xchm.imagery.passes import Pass, merge_passes
-from xchm.imagery.stac import layout, screening
+from xchm.imagery.stac import blemishes, layout, screening
 from xchm.imagery.stac.access import Access, is_remote
 from xchm.imagery.stac.archive import Archive
+from xchm.imagery.stac.blemishes import (
+    FILE_BAD,
+    FILE_GONE,
+    LACKS_BAND,
+    NAMED,
+    NO_OFFSET,
+    UNREADABLE,
+    Blemish,
+)
 from xchm.imagery.stac.providers import connection_limit
 from xchm.imagery.stac.scenes import Scene, choose_layers, read_scene
 from xchm.imagery.stac.search import Query
 
-UNREADABLE, AMBIGUOUS = "unreadable", "ambiguous"
 
-
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Selection:
-    """Skipped items stay in ``scenes``, so that skipping one changes no date's rank."""
+    """Items that are left out stay in ``scenes``, so that they change no date's rank.
+
+    ``count`` includes those without a known grid, which can't stay. ``offsets`` and ``presumed``
+    are as in `Archive`, by the items' ids.
+    """
 
     scenes: list[Scene]
     layers: list[str]
-    skipped: set[str]
+    count: int
+    skipped: dict[str, Blemish]
+    offsets: dict[str, int] = field(default_factory=dict)
+    presumed: set[str] = field(default_factory=set)
 
     @property
     def used(self) -> list[Scene]:
         return [scene for scene in self.scenes if scene.id not in self.skipped]
 
 
-def select(query: Query, source: Any, bands: Any, skip: set[str]) -> Selection:
-    found = (read_scene(item, base) for item, base in query.items(source))
-    scenes = [
-        scene
-        for scene in found
-        if scene.hrefs.keys() & BANDS.keys()
-        and query.dates.holds(scene.time)
-        and layout.touches_footprint(scene, query.area)
-    ]
-    scenes.sort(key=lambda scene: (scene.time, scene.id))
-    skipped = skip & {scene.id for scene in scenes}
-    layers = choose_layers([scene for scene in scenes if scene.id not in skipped], bands)
-    scenes = [scene.only(layers) for scene in scenes]
-    framed = screening.with_frames(
-        scenes, query.access, lambda scene: UNREADABLE in skip or scene.id in skip
-    )
-    skipped |= {scene.id for scene in scenes} - {scene.id for scene in framed}
-    selection = Selection(layout.within(framed, query.area), layers, skipped)
-    if UNREADABLE in skip:
-        faults = screening.unreadable(selection.used, query.access)
-        if faults and len(faults) == len(selection.used):
-            raise next(iter(faults.values()))
-        selection = replace(selection, skipped=skipped | faults.keys())
+def select(query: Query, source: Any, bands: Any, skip: set[str], offset: int | None) -> Selection:
+    """Search, and leave out the items that can't be used. Too many of those are refused."""
+    if offset not in (None, 0, OFFSET):
+        raise CubeError(f"offset= is the digital number to subtract, 0 or {OFFSET}; got {offset}.")
+    scenes = _search(query, source)
+    layers = choose_layers([scene for scene in scenes if scene.id not in skip], bands)
+    scenes, faults = screening.with_frames([scene.only(layers) for scene in scenes], query.access)
+    unplaced = [scene for scene in scenes if not scene.frames]
+    scenes = layout.within([scene for scene in scenes if scene.frames], query.area)
+    every = scenes + unplaced
+    selection = Selection(scenes, layers, len(every), {})
+    for scene in every:
+        if scene.id in skip:
+            selection.skipped[scene.id] = Blemish(NAMED)
+        elif lacking := [name for name in layers if name not in scene.hrefs]:
+            selection.skipped[scene.id] = Blemish(LACKS_BAND, " ".join(lacking))
+    _check_files(selection, every, faults, query.access, skip)
+    _settle_offsets(selection, query.access, offset)
+    if selection.skipped and blemishes.are_too_many(selection.skipped, selection.count, skip):
+        raise blemishes.refusal(selection.skipped, selection.count, skip)
     return selection
 
 
-def settle_offsets(
-    selection: Selection, access: Access, offset: int | None, skip: set[str]
-) -> tuple[Selection, np.ndarray]:
-    """From each item's metadata, else its pixels, else ``offset``."""
-    if offset not in (None, 0, OFFSET):
-        raise CubeError(f"offset= is the digital number to subtract, 0 or {OFFSET}; got {offset}.")
-    scenes = selection.scenes
-    offsets = np.array([scene.record.offset or 0 for scene in scenes], float)
-    unknown = [
-        i for i, s in enumerate(scenes) if s.record.offset is None and s.id not in selection.skipped
-    ]
-    if unknown and offset != 0 and (unproven := screening.ambiguous(scenes, unknown, access)):
-        names = [scenes[i].id for i in unproven]
-        if offset:
-            offsets[unproven] = offset
-        elif AMBIGUOUS in skip:
-            selection = replace(selection, skipped=selection.skipped | set(names))
-        else:
-            raise CubeError(
-                f"Can't tell whether the pixels carry Sentinel-2's +{OFFSET} offset in "
-                f"{len(names)} of {len(scenes)} items ({', '.join(names[:3])}): their metadata "
-                f"doesn't say, and they show nothing dark. Leave them out with skip={AMBIGUOUS!r}, "
-                f"or pass offset=0 or offset={OFFSET} for them."
-            )
-    return selection, offsets
+def _search(query: Query, source: Any) -> list[Scene]:
+    found = (read_scene(item, base) for item, base in query.items(source))
+    scenes: list[Scene] = []
+    others: list[Scene] = []
+    for scene in found:
+        if query.dates.holds(scene.time) and layout.touches_footprint(scene, query.area):
+            is_sentinel = scene.record.level or scene.hrefs.keys() & BANDS.keys()
+            (scenes if is_sentinel else others).append(scene)
+    if scenes and others:
+        warn(
+            f"{len(others)} of the items are no Sentinel-2 imagery, and are not used: "
+            f"{some((scene.id for scene in others), 3)}."
+        )
+    return sorted(scenes, key=lambda scene: (scene.time, scene.id))
+
+
+def _check_files(
+    selection: Selection,
+    scenes: list[Scene],
+    faults: dict[str, AssetError],
+    access: Access,
+    skip: set[str],
+) -> None:
+    """``faults`` are those that were met while the items' grids were read."""
+    skipped, count = selection.skipped, selection.count
+    scenes = [scene for scene in scenes if scene.id not in skipped]
+    if UNREADABLE in skip:
+        faults = screening.unreadable(scenes, access)
+        if faults and len(faults) == len(scenes):
+            raise next(iter(faults.values()))
+        skipped |= dict.fromkeys(faults, Blemish(FILE_BAD))
+        return
+    # In a search too small to spare an item, the answers could only bring an error forward.
+    remote = any(is_remote(href) for scene in scenes for href in scene.hrefs.values())
+    refusing = bool(skipped) and blemishes.are_too_many(skipped, count, skip)
+    worth_asking = not remote or refusing or blemishes.may_leave_out(1, count)
+    suspects = [scene for scene in scenes if worth_asking or scene.id in faults]
+    gone = screening.gone_files(suspects, access)
+    for scene in suspects:
+        if scene.id in gone:
+            skipped[scene.id] = Blemish(FILE_GONE, " ".join(gone[scene.id]))
+        elif scene.id in faults:
+            raise faults[scene.id]
+
+
+def _settle_offsets(selection: Selection, access: Access, stated: int | None) -> None:
+    """Take each item's from its metadata, else its date, else its pixels, else the user."""
+    unknown = []
+    for step, scene in enumerate(selection.scenes):
+        offset = scene.record.offset
+        if offset is None and stated is None:
+            offset = scene.record.usual_offset(scene.time)
+            if offset:
+                selection.presumed.add(scene.id)
+        selection.offsets[scene.id] = offset or 0
+        if offset is None and stated != 0 and scene.id not in selection.skipped:
+            unknown.append(step)
+    if unknown:
+        for step in screening.ambiguous(selection.scenes, unknown, access):
+            name = selection.scenes[step].id
+            if stated:
+                selection.offsets[name] = stated
+            else:
+                selection.skipped[name] = Blemish(NO_OFFSET)
 
 
 def build_archive(
-    selection: Selection, offsets: np.ndarray, query: Query, crs: Any, resolution: Any
+    selection: Selection, query: Query, crs: Any, resolution: Any
 ) -> tuple[Archive, list[Pass]]:
     scenes, area = selection.scenes, query.area
+    offsets = np.array([selection.offsets[scene.id] for scene in scenes], float)
     frame = layout.choose_frame(scenes, area, crs, resolution)
     passes = merge_passes(np.array([s.time for s in scenes]), [[s.record] for s in scenes])
 
@@ -116,6 +167,7 @@ def build_archive(
         passes=stacks,
         extents=np.array([frame.extent(o.bounds) for o in layout.outlines(scenes, frame.crs)]),
         coding=Coding(1, np.zeros(len(scenes)), offsets, {}),
+        presumed=frozenset(i for i, s in enumerate(scenes) if s.id in selection.presumed),
         frame=frame,
         outline=outline,
         access=query.access,
@@ -129,7 +181,7 @@ def _file_facts(href: str) -> str:
     """A provider gives new pixels a new address, but a local file may be written anew."""
     if not is_remote(href):
         with suppress(OSError, ValueError):  # Reading it will say what is wrong.
-            found = Path(href).stat()
+            found = Path((split_member(href) or [href])[0]).stat()
             return f"{href} {found.st_size} {found.st_mtime_ns}"
     return public_name(href)
 

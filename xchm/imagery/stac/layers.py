@@ -1,5 +1,6 @@
 """One layer of one item, on a window of a grid."""
 
+import re
 from collections.abc import Callable
 
 import numpy as np
@@ -13,16 +14,21 @@ from xchm.imagery.stac.access import REFUSALS, Access, is_remote
 from xchm.imagery.stac.providers import access_advice
 from xchm.imagery.stac.rasters import Raster, open_raster
 from xchm.imagery.stac.scenes import Scene
-from xchm.transfer import TransferError, redact
+from xchm.logs import redact
+from xchm.transfer import TransferError
 
 Convert = Callable[[np.ndarray], np.ndarray]
+
+
+class OutageError(AssetError):
+    """The service did not answer. That says nothing of the file, so no item is skipped for it."""
 
 
 def with_raster[T](access: Access, scene: Scene, layer: str, action: Callable[[Raster], T]) -> T:
     """Whatever goes wrong with a file, the error names it and holds no token."""
     href = scene.hrefs[layer]
     try:
-        return action(open_raster(access, href))
+        return action(open_raster(access, href, scene.crs, scene.frames.get(layer)))
     except MemoryError:
         raise
     except CubeError as error:
@@ -31,15 +37,16 @@ def with_raster[T](access: Access, scene: Scene, layer: str, action: Callable[[R
             "its metadata says. Correct its processing baseline, or leave it out with skip=."
         ) from None
     except Exception as error:
-        cause, advice = redact(error) or type(error).__name__, ""
-        if isinstance(error, TransferError) and is_remote(href):
-            if error.status in REFUSALS or "Permission" in cause or "Credentials" in cause:
-                advice = f" {access_advice(href)}"
-            elif error.passing:
-                advice = " Try again later."
+        cause = redact(error) or type(error).__name__
+        fault = error if isinstance(error, TransferError) else TransferError(cause)
+    problem = f"Can't read {layer} of item {scene.id} at {public_name(href)} ({cause})."
+    if fault.passing and fault.status not in REFUSALS and is_remote(href):
+        raise OutageError(f"{problem} The service is out of reach or busy. Try again later.")
+    if is_remote(href) and (fault.status in REFUSALS or re.search("Permission|Credentials", cause)):
+        problem += f" {access_advice(href)}"
     raise AssetError(
-        f"Can't read {layer} of item {scene.id} at {public_name(href)} ({cause}).{advice} To do "
-        f"without the item, open the cube with skip=[{scene.id!r}]; the output records that."
+        f"{problem} To do without the item, open the cube with skip=[{scene.id!r}], or with "
+        "skip='unreadable' for all such items. The output records that."
     )
 
 

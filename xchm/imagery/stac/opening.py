@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
@@ -12,7 +11,7 @@ import numpy as np
 import xarray as xr
 
 from xchm.bars import notice
-from xchm.errors import CubeError, XchmError
+from xchm.errors import CubeError, XchmError, warn
 from xchm.files import public_name
 from xchm.imagery.cube import settle_level
 from xchm.imagery.metadata import SIMULATED
@@ -52,11 +51,15 @@ def open_stac(
 ) -> xr.Dataset:
     """Search for Sentinel-2 items, and open them as a lazy prepared cube.
 
+    Items that lack a band, whose file is gone or whose offset can't be told are left out, with a
+    warning, and the cube and its maps record them. Over 5% of the items for one cause are refused.
+
     Parameters
     ----------
     source
         "earth-search", "planetary-computer" or "cdse"; the URL or path of an API, a catalogue
-        or a folder of items; or items, as pystac objects or dicts.
+        or a folder of items; items, as pystac objects or dicts; or SAFE products, zipped or not,
+        or a folder of them.
     collection
         By default "sentinel-2-l2a". Earth Search also has "c1-l2a" and "l1c", and "cdse" has "l1c".
     bbox
@@ -79,8 +82,8 @@ def open_stac(
     ids
         Take only these of the items found: their ids, or a text file of them.
     skip
-        Items to do without, which the cube and its maps record: ids, "unreadable" (every file's
-        header is tried now) or "ambiguous" (their offset can't be settled).
+        Items to do without, however many they are: ids, "unreadable" (a band is not listed, or
+        a file is gone, refused or damaged) or "ambiguous" (their offset can't be told).
     sign
         A function from an href to a signed one, called for each request, on the workers.
         Planetary Computer needs none.
@@ -94,7 +97,7 @@ def open_stac(
     >>> list(ds), ds.sizes["time"]
     (['B04', 'B08'], 2)
     """
-    from xchm.imagery.stac import assemble, layout
+    from xchm.imagery.stac import assemble, blemishes, layout
     from xchm.imagery.stac.access import Access
     from xchm.imagery.stac.area import read_area
     from xchm.imagery.stac.search import Query
@@ -113,9 +116,7 @@ def open_stac(
     query = Query(collection, area, dates, _read_ids(ids, access), access)
     skip = {skip} if isinstance(skip, str) else set(skip or ())
 
-    selection = assemble.select(query, source, bands, skip)
-    if selection.used:
-        selection, offsets = assemble.settle_offsets(selection, access, offset, skip)
+    selection = assemble.select(query, source, bands, skip, offset)
     if not selection.used:
         raise _nothing_found(query, len(selection.skipped))
     records = [scene.record for scene in selection.used]
@@ -127,11 +128,14 @@ def open_stac(
         "stac_collection": collection,
         "stac_items": " ".join(scene.id for scene in selection.scenes),
         "skipped_items": " ".join(sorted(selection.skipped)),
+        "skipped_causes": blemishes.record(selection.skipped),
     }
-    archive, passes = assemble.build_archive(selection, offsets, query, crs, resolution)
+    archive, passes = assemble.build_archive(selection, query, crs, resolution)
     layers = {name: _lazy_layer(archive, name, sizes) for name in selection.layers}
     cube = prepared_dataset(layers, passes, archive.frame.grid(), facts)
     _announce(cube, archive, len(selection.skipped))
+    if report := blemishes.report(selection.skipped, selection.count, skip):
+        warn(report)
     return cube
 
 
@@ -195,5 +199,4 @@ def _announce(cube: xr.Dataset, archive: Archive, skipped: int) -> None:
         f"{f' ({skipped} skipped)' * bool(skipped)}. The grid is {frame.shape[0]:,} by "
         f"{frame.shape[1]:,} px of {frame.pixel_width:g} m in {frame.crs[:40]}."
     )
-    logging.getLogger("xchm").info(summary)
     notice(summary)

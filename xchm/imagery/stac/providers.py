@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from xchm.errors import XchmError
 from xchm.files import public_name
-from xchm.transfer import request
+from xchm.transfer import TransferError, request
 
 
 class Provider(NamedTuple):
@@ -70,8 +70,12 @@ def is_planetary(href: str) -> bool:
     return PLANETARY_HOST in href and urlsplit(href).netloc == PLANETARY_HOST
 
 
+def is_copernicus(href: str) -> bool:
+    return href.startswith(_CDSE_BUCKET)
+
+
 def connection_limit(href: str) -> int:
-    return 4 if href.startswith(_CDSE_BUCKET) else 16
+    return 4 if is_copernicus(href) else 16
 
 
 def storage_for(href: str, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -119,7 +123,13 @@ def sign_planetary(href: str, refused: str | None, timeout: float) -> str:
         if expiry < time.time() + 60 or refused == f"{href}?{token}":
             key = os.environ.get("PC_SDK_SUBSCRIPTION_KEY")
             headers = {"Ocp-Apim-Subscription-Key": key} if key else {}
-            answer = request("GET", source, timeout, headers=headers).json()
+            try:
+                answer = request("GET", source, timeout, headers=headers).json()
+            except TransferError as error:
+                if error.passing:
+                    raise
+                # Without its status, since the file itself is not gone.
+                raise TransferError(f"the token service answers {error}") from None
             token = answer["token"]
             _tokens[source] = token, datetime.fromisoformat(answer["msft:expiry"]).timestamp()
     return f"{href}?{token}"

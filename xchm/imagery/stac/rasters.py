@@ -5,6 +5,7 @@ Both get their bytes from `Access`, so neither sees a token or a failed request.
 """
 
 import threading
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -65,10 +66,11 @@ def _block(raster: Raster, i: int, j: int) -> np.ndarray:
 
 @cached(
     LRUCache(_HEADERS_KEPT),
-    key=lambda access, href: (access.nonce, href),
+    key=lambda access, href, *_: (access.nonce, href),
     condition=threading.Condition(),
 )
-def open_raster(access: Access, href: str) -> Raster:
+def open_raster(access: Access, href: str, crs: str | None, stated: Frame | None) -> Raster:
+    """``crs`` and ``stated`` are the item's. They count where the file itself does not say."""
     import tifffile
 
     size = access.size(href)
@@ -78,7 +80,7 @@ def open_raster(access: Access, href: str) -> Raster:
         with tifffile.TiffFile(file, name="asset.tif") as tiff:
             if frame := _plain_frame(tiff.pages.first):
                 return _Tiled(access, href, size, tiff.pages.first, frame)
-    return _Other(access, href, size)
+    return _Other(access, href, size, crs, stated)
 
 
 def _plain_frame(page: Any) -> Frame | None:
@@ -135,13 +137,19 @@ _registering = threading.Lock()
 
 
 class _Other(Raster):
-    def __init__(self, access: Access, href: str, size: int) -> None:
+    def __init__(
+        self, access: Access, href: str, size: int, crs: str | None, stated: Frame | None
+    ) -> None:
         super().__init__(access, href, size)
+        # The filter stays, as one that is undone would not be safe between threads.
+        warnings.filterwarnings("ignore", "Dataset has no geotransform", module="rasterio")
         with self._opened() as file:
-            t = file.transform
-            if file.count != 1 or not file.crs or t.b or t.d or t.a <= 0 or t.e >= 0:
+            t, crs = file.transform, file.crs.to_string() if file.crs else crs
+            if t.is_identity and stated and stated.shape == file.shape:
+                t = stated.grid().transform
+            if file.count != 1 or not crs or t.b or t.d or t.a <= 0 or t.e >= 0:
                 raise TransferError("it is not one north-up band with a CRS")
-            self.frame = Frame(file.crs.to_string(), t.c, t.f, t.a, -t.e, file.shape)
+            self.frame = Frame(crs, t.c, t.f, t.a, -t.e, file.shape)
             self.dtype, self.nodata = np.dtype(file.dtypes[0]), file.nodata
             rows, columns = file.block_shapes[0]
             self.block_shape = (rows, columns) if 128 <= rows == columns <= 2048 else (512, 2048)

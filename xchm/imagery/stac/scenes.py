@@ -1,5 +1,6 @@
 """The few facts that are kept of each STAC item."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -8,10 +9,11 @@ from typing import Any
 import numpy as np
 import shapely
 
-from xchm.errors import CubeError
+from xchm.errors import CubeError, warn
 from xchm.grid import Frame, transformer
 from xchm.imagery.bands import BANDS, CLOUD_LAYERS, standard_name
 from xchm.imagery.metadata import Record, read_item
+from xchm.imagery.stac.blemishes import may_leave_out
 from xchm.imagery.stac.providers import mend_href
 from xchm.imagery.stac.search import resolve
 
@@ -28,6 +30,7 @@ class Scene:
     frames: Mapping[str, Frame]
     nodata: Mapping[str, float]
     footprint: Any
+    crs: str | None
 
     @property
     def id(self) -> str:
@@ -48,7 +51,6 @@ def read_scene(item: Mapping[str, Any], base: str | None) -> Scene:
     time, record = read_item(item)
     try:
         properties, assets = item["properties"], _finest(item["assets"])
-        _check_platform(record.id, properties, assets)
         hrefs = {n: mend_href(resolve(a["href"], base), record.level) for n, a in assets.items()}
         frames = {name: _frame(properties, asset) for name, asset in assets.items()}
         nodata = {name: _nodata(asset) for name, asset in assets.items()}
@@ -59,6 +61,7 @@ def read_scene(item: Mapping[str, Any], base: str | None) -> Scene:
             {name: frame for name, frame in frames.items() if frame},
             {name: value for name, value in nodata.items() if value},
             _footprint(item.get("geometry")),
+            _crs(properties, next(iter(assets.values()), {})),
         )
     except CubeError:
         raise
@@ -74,19 +77,15 @@ def _finest(assets: Mapping[str, Any]) -> dict[str, Any]:
     return {name: assets[key] for _, name, key in reversed(named)}
 
 
-def _check_platform(name: str, properties: Mapping[str, Any], assets: Mapping[str, Any]) -> None:
-    """Landsat's assets have the same common names."""
-    platform = str(properties.get("platform") or properties.get("constellation") or "").lower()
-    if assets and platform.startswith(("landsat", "modis", "terra", "aqua")):
-        raise CubeError(f"Item {name} is from {platform}. Choose Sentinel-2 with collection=.")
+def _crs(properties: Mapping[str, Any], asset: Mapping[str, Any]) -> str | None:
+    fields = {**properties, **{key: value for key, value in asset.items() if value}}
+    epsg = fields.get("proj:epsg")
+    return fields.get("proj:code") or (f"EPSG:{int(epsg)}" if epsg else None)
 
 
 def _frame(properties: Mapping[str, Any], asset: Mapping[str, Any]) -> Frame | None:
-    def field(name: str) -> Any:
-        return asset.get(f"proj:{name}") or properties.get(f"proj:{name}")
-
-    crs = field("code") or (field("epsg") and f"EPSG:{int(field('epsg'))}")
-    transform, shape = field("transform"), field("shape")
+    crs = _crs(properties, asset)
+    transform, shape = (asset.get(k) or properties.get(k) for k in ("proj:transform", "proj:shape"))
     return _parse_frame(crs, (*transform,), (*shape,)) if crs and transform and shape else None
 
 
@@ -124,10 +123,17 @@ def _footprint(geometry: Any) -> Any:
 
 
 def choose_layers(scenes: Sequence[Scene], bands: Any) -> list[str]:
-    """By default every band that any item has, and SCL if all have it."""
+    """By default, take each band that half of the items have, and SCL if nearly all have it."""
+    counts = Counter(name for scene in scenes for name in scene.hrefs)
     if bands is None:
-        wanted = {name for scene in scenes for name in scene.hrefs if name in BANDS}
-        wanted |= {"SCL"} if all("SCL" in scene.hrefs for scene in scenes) else set()
+        wanted = {name for name in BANDS if counts[name] and 2 * counts[name] >= len(scenes)}
+        if may_leave_out(len(scenes) - counts["SCL"], len(scenes)):
+            wanted.add("SCL")
+        if rare := [name for name in (*BANDS, "SCL") if counts[name] and name not in wanted]:
+            listed = ", ".join(f"{name} (in {counts[name]} of {len(scenes)})" for name in rare)
+            if not wanted & BANDS.keys():
+                raise CubeError(f"The items have different bands: {listed}. Choose with bands=.")
+            warn(f"Too few items have {listed}. The cube does without, unless bands= asks for it.")
     else:
         given = bands.replace(",", " ").split() if isinstance(bands, str) else list(bands)
         wanted = {standard_name(name)[0] or "" for name in given}
@@ -136,11 +142,9 @@ def choose_layers(scenes: Sequence[Scene], bands: Any) -> list[str]:
                 f"bands= takes at least one band, named like 'B04' or 'red', and any of "
                 f"{list(CLOUD_LAYERS)}; got {given}."
             )
-    layers = [name for name in (*BANDS, *CLOUD_LAYERS) if name in wanted]
-    for name in layers:
-        if lacking := [scene.id for scene in scenes if name not in scene.hrefs]:
+        if scenes and (absent := sorted(wanted - counts.keys())):
             raise CubeError(
-                f"{len(lacking)} of {len(scenes)} items have no {name}: {', '.join(lacking[:3])}. "
-                "Leave the band out of bands=, or the items with skip=."
+                f"{len(scenes)} of {len(scenes)} items have no {' and no '.join(absent)}. Choose "
+                f"bands= from {sorted(counts)}."
             )
-    return layers
+    return [name for name in (*BANDS, *CLOUD_LAYERS) if name in wanted]

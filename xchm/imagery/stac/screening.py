@@ -4,22 +4,29 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from threading import Condition
 from typing import Any
 
 import numpy as np
 import shapely
+from cachetools import LRUCache, cached
 
-from xchm.errors import AssetError
+from xchm.bars import progress_bar
+from xchm.errors import AssetError, warn
 from xchm.grid import Window, shifted, window_shape
 from xchm.imagery import probe
 from xchm.imagery.bands import BANDS
 from xchm.imagery.coding import Coding
 from xchm.imagery.radiometry import unproven_steps
-from xchm.imagery.stac.access import Access
+from xchm.imagery.stac.access import Access, is_remote
 from xchm.imagery.stac.area import LONLAT, Area
-from xchm.imagery.stac.layers import read_numbers, with_raster
+from xchm.imagery.stac.layers import OutageError, read_numbers, with_raster
 from xchm.imagery.stac.providers import connection_limit
 from xchm.imagery.stac.scenes import Scene
+from xchm.transfer import TransferError
+
+_CHECKING_CONNECTIONS = 64  # Each answer is one byte, so the time goes into waiting.
+_MOST_UNANSWERED = 3
 
 
 def _each(
@@ -31,39 +38,80 @@ def _each(
 
 
 def with_frames(
-    scenes: Sequence[Scene], access: Access, droppable: Callable[[Scene], bool]
-) -> list[Scene]:
-    """Read the grid from the headers of items that don't state it."""
+    scenes: Sequence[Scene], access: Access
+) -> tuple[list[Scene], dict[str, AssetError]]:
+    """Read the grid from the headers of items that don't state it, and give those that fail."""
+    faults = {}
 
-    def complete(scene: Scene) -> Scene | None:
+    def complete(scene: Scene) -> Scene:
         if scene.frames:
             return scene
-        try:
-            frames = {n: with_raster(access, scene, n, lambda r: r.frame) for n in scene.hrefs}
-        except AssetError:
-            if droppable(scene):
-                return None
-            raise
+        frames = {}
+        for layer in scene.hrefs:
+            try:
+                frames[layer] = with_raster(access, scene, layer, lambda raster: raster.frame)
+            except OutageError:
+                raise
+            except AssetError as error:
+                faults[scene.id] = error
         return replace(scene, frames=frames)
 
     if all(scene.frames for scene in scenes):
-        return list(scenes)
-    return [scene for scene in _each(complete, scenes, scenes) if scene and scene.frames]
+        return list(scenes), {}
+    return _each(complete, scenes, scenes), faults
+
+
+def gone_files(scenes: Sequence[Scene], access: Access) -> dict[str, list[str]]:
+    """Find the layers whose file does not exist, by their item's id.
+
+    An item that gives no clear answer stays in: reading it will try again, perhaps on a worker
+    that can reach it. After a few such items the check ends, so that an outage costs one wait.
+    """
+    unanswered: list[TransferError] = []
+
+    def check(scene: Scene) -> list[str]:
+        try:
+            return access.gone(scene.hrefs) if len(unanswered) < _MOST_UNANSWERED else []
+        except TransferError as error:
+            unanswered.append(error)
+            return []
+
+    remote = any(is_remote(href) for scene in scenes for href in scene.hrefs.values())
+    pool = ThreadPoolExecutor(_CHECKING_CONNECTIONS if remote else 1, "xchm-check")
+    try:
+        answers = pool.map(check, scenes)
+        found = list(progress_bar("Checking files", answers, total=len(scenes), delay=2))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    if unanswered:
+        warn(
+            f"Some of the items' files could not be checked ({unanswered[0]}). Those items stay "
+            "in the cube, and reading one will fail if the fault lasts."
+        )
+    return {scene.id: layers for scene, layers in zip(scenes, found, strict=True) if layers}
 
 
 def unreadable(scenes: Sequence[Scene], access: Access) -> dict[str, AssetError]:
-    """The items with a file that is absent, refused, cut short or no raster."""
+    """Find the items with a file that is absent, refused, cut short or no raster."""
 
     def fault(scene: Scene) -> AssetError | None:
         try:
             for layer in scene.hrefs:
                 with_raster(access, scene, layer, bool)
+        except OutageError:
+            raise
         except AssetError as error:
             return error
         return None
 
     faults = zip(scenes, _each(fault, scenes, scenes), strict=True)
     return {scene.id: error for scene, error in faults if error}
+
+
+@cached(LRUCache(4096), key=lambda scene, access: (access.nonce, scene.id), condition=Condition())
+def shows_dark_pixels(scene: Scene, access: Access) -> bool:
+    """Say whether the item's pixels rule the offset out. Each process looks once."""
+    return not ambiguous([scene], [0], access)
 
 
 def ambiguous(scenes: Sequence[Scene], steps: list[int], access: Access) -> list[int]:

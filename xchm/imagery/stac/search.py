@@ -1,4 +1,4 @@
-"""Find items: from an API, a static catalogue, files or objects."""
+"""Find items: from an API, a static catalogue, files, objects or SAFE products."""
 
 import json
 import os
@@ -18,12 +18,14 @@ from pystac_client.exceptions import APIError
 from pystac_client.stac_api_io import StacApiIO
 
 from xchm.errors import AssetError, XchmError
-from xchm.files import public_name
+from xchm.files import public_name, split_member, user_path
 from xchm.imagery.stac.access import Access, is_remote
 from xchm.imagery.stac.area import Area
 from xchm.imagery.stac.dates import Dates
 from xchm.imagery.stac.providers import PROVIDERS
-from xchm.transfer import TransferError, is_http, patiently, redact, request
+from xchm.imagery.stac.safe import may_be_product, safe_items
+from xchm.logs import redact
+from xchm.transfer import TransferError, is_http, patiently, request
 
 MOST_ITEMS = 100_000
 _PAGE = 100  # Earth Search fails on pages over about 250, and Copernicus refuses over 200.
@@ -54,7 +56,7 @@ class Query:
 
     def _expand(self, source: Any, base: str | None) -> Iterator[Found]:
         if isinstance(source, str | os.PathLike):
-            yield from self._from_href(resolve(os.path.expanduser(source), None))  # noqa: PTH111
+            yield from self._from_href(resolve(user_path(source), None))
         elif isinstance(source, Mapping):
             yield from self._from_content(source, base)
         elif hasattr(source, "url_with_parameters"):  # pystac-client's search
@@ -77,14 +79,16 @@ class Query:
             )
 
     def _from_href(self, href: str) -> Iterator[Found]:
-        if is_remote(href) or Path(href).is_file():
+        if not is_remote(href) and Path(href).exists() and may_be_product(Path(href)):
+            yield from ((item, None) for item in safe_items(Path(href)))
+        elif is_remote(href) or Path(href).is_file():
             yield from self._from_content(self._read(href), href)
         elif Path(href).is_dir():
             paths = [path for path in sorted(Path(href).rglob("*.json")) if path.is_file()]
             contents = ((self._read(str(path)), str(path)) for path in paths)
-            yield from (
-                found for found in contents if "stac_version" in found[0] and _is_item(found[0])
-            )
+            items = [pair for pair in contents if "stac_version" in pair[0] and _is_item(pair[0])]
+            # Items beside SAFE products describe those products.
+            yield from items or ((item, None) for item in safe_items(Path(href)))
         else:
             raise XchmError(f"{href} does not exist, and is none of {list(PROVIDERS)}.")
 
@@ -149,7 +153,7 @@ def resolve(href: str, base: str | None) -> str:
     """A URL or an absolute path. As in pystac, "/data/a.tif" is a file wherever its item is."""
     if href.startswith("file:"):
         return url2pathname(urlsplit(href).path)
-    if is_remote(href):
+    if is_remote(href) or split_member(href):
         return href
     if base and is_remote(base) and not Path(href).is_absolute():
         return make_absolute_href(href, public_name(base))

@@ -6,13 +6,13 @@ describes the files.
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
-from xchm.errors import StoreError
+from xchm.errors import StoreError, some
 from xchm.mapping.storage.folder import WORK, Folder
 from xchm.mapping.storage.layout import Layout, Place
 
@@ -140,15 +140,13 @@ def refuse_other_job(journal: Journal, entry: Entry, facts: Mapping[str, Any]) -
     old, new = entry.facts.get(name), facts[name]
     advice = _ADVICE.get(name, "To resume it, repeat the call that began it.").format(old=old)
     if name == "item list":
-        added, lost = (_some(set(a) - set(b or ())) for a, b in ((new, old), (old or (), new)))
+        added, lost = (
+            some(sorted(set(a) - set(b or ())), 5) or "none"
+            for a, b in ((new, old), (old or (), new))
+        )
         items = f"{journal.folder}/{WORK}/{journal.id}/items.txt"
         advice = f"New: {added}. Missing: {lost}. To search for its own, pass ids={items!r}."
     return StoreError(
         f"{journal.folder} holds an unfinished map ({journal.count_done()} of {entry.tiles} tiles) "
         f"with another {name}. {advice} Or choose another store, or pass overwrite=True."
     )
-
-
-def _some(names: Iterable[str]) -> str:
-    listed = sorted(names)
-    return ", ".join(listed[:5]) + f" and {len(listed) - 5} more" * (len(listed) > 5) or "none"

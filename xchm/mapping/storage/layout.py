@@ -105,6 +105,7 @@ class Layout:
         names = {name: lasting_name(array.name) for name, array in self.arrays.items()}
         small = self.small_files({})
         described = json.loads(small.pop(".zattrs")) | {"skipped_items": None, "xchm_job": None}
+        described.pop("skipped_causes", None)
         del small[".zmetadata"]
         facts = {
             "model": attrs.get("model_id"),

@@ -2,14 +2,14 @@
 
 import json
 import os
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import xarray as xr
 
 from xchm.bars import progress_bar
-from xchm.errors import StoreError, XchmError
+from xchm.errors import StoreError, XchmError, warn
+from xchm.logs import hushed
 from xchm.mapping.describe import MAP_FORMAT
 from xchm.mapping.running import run
 from xchm.mapping.storage.folder import WORK, Folder, open_folder
@@ -22,7 +22,6 @@ from xchm.mapping.storage.journal import (
     refuse_other_job,
 )
 from xchm.mapping.storage.layout import Layout
-from xchm.transfer import hushed
 
 Journals = list[tuple[Journal, Entry]]
 
@@ -60,10 +59,7 @@ def to_zarr(
     """
     folder, layout = open_folder(store, storage_options), Layout.of(data)
     if not write_map(folder, layout, overwrite, assume_same):
-        warnings.warn(
-            f"{folder} already holds this map. Pass overwrite=True to compute it again.",
-            stacklevel=2,
-        )
+        warn(f"{folder} already holds this map. Pass overwrite=True to compute it again.")
 
 
 def write_map(folder: Folder, layout: Layout, overwrite: bool, assume_same: bool) -> bool:

@@ -1,16 +1,15 @@
 """Find each plot in the orthophotos, and say which can't be found."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from xchm.errors import LabelError
+from xchm.errors import LabelError, some, warn
 from xchm.imagery.ortho.lens import Lens
 from xchm.imagery.ortho.photo import Photo
-from xchm.reference.plots import Plots, some
+from xchm.reference.plots import Plots
 from xchm.reference.points import on_grid, pixel_positions
 
 _DEFAULT_SIZE = 1.0
@@ -109,5 +108,5 @@ def place(
             )
         if not skip_outside:
             raise LabelError(f"{problem} Correct the positions, or pass skip_outside=True.")
-        warnings.warn(f"{problem} These are left out.", stacklevel=4)
+        warn(f"{problem} These are left out.")
     return kept, found[kept], tiles[kept]

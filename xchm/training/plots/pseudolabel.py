@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from xchm.errors import ModelError
+from xchm.logs import redact
 from xchm.networks.devices import exclusive
 from xchm.networks.plots.deep import BACKBONE, EMBEDDER, image_network, require
 from xchm.training.plots import regression
@@ -18,7 +19,6 @@ from xchm.training.plots.likeness import balance, capped, pseudo_labels
 from xchm.training.plots.regression import BATCH, Examples
 from xchm.training.plots.study import Study
 from xchm.training.plots.unlabelled import Unlabelled
-from xchm.transfer import redact
 
 _TILES, _HEAD_EXAMPLES, _EPOCHS = 10_000, 512, 3
 _PLOTS_SHARE = 0.5  # Of each batch.
