@@ -69,7 +69,9 @@ def test_the_next_best_pass_fills_the_place_of_a_blemished_item(clean, remote, t
 
 def test_too_many_are_refused_with_every_cause_and_one_fix(clean):
     items = blemished(clean[1], lacking=(0, 1, 2), gone=(8, 9))
-    with pytest.raises(CubeError, match=r"(?s)6 of 48.*day00, day01, day02.*day09.*day16") as caught:
+    with pytest.raises(
+        CubeError, match=r"(?s)6 of 48.*day00, day01, day02.*day09.*day16"
+    ) as caught:
         xchm.open_stac(items)
     assert "skip=['ambiguous', 'unreadable']" in str(caught.value)
     assert len(xchm.open_stac(items, skip=["ambiguous", "unreadable"]).skipped_items.split()) == 6

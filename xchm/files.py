@@ -30,6 +30,8 @@ def public_name(source: object) -> str:
     >>> public_name("https://me:password@example.org/model?token=secret")
     'https://example.org/model'
     """
+    if member := split_member(str(source)):
+        return "/".join(member)
     if "://" not in str(source) or not re.search("[?@#]", str(source)):
         return str(source)
     parts = urlsplit(str(source))

@@ -6,6 +6,17 @@ from xchm.errors import LabelError
 
 _TAKEN = {"variance", "aleatoric", "epistemic", "n_obs", "unfamiliar"}
 _TAKEN |= {"x", "y", "year", "spatial_ref"}
+_KINDS = r"(canopy|tree|forest|stand|vegetation|top|topof|mean|max|dominant|loreys?|lidar|gedi)*"
+_HEIGHT = re.compile(rf"({_KINDS}(heights?|chm){_KINDS}(p?\d+)?|rh\d+|hdom)(m|met(re|er)s)?")
+
+
+def is_height(target: str) -> bool:
+    """Say whether a target is the height of trees, which has units and limits that we know.
+
+    >>> is_height("canopy_height"), is_height("CHM"), is_height("height_growth")
+    (True, True, False)
+    """
+    return bool(_HEIGHT.fullmatch(target.lower().replace("_", "")))
 
 
 def check_target_name(name: object) -> None:

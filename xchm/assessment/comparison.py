@@ -52,7 +52,8 @@ class Comparison:
             raise XchmError(
                 f"A map of {view.name} can't be scored against a reference. Score each year's map."
             )
-        labels = open_labels(reference, view.grid, Reading(**view.errors.reading | keywords))
+        reading = Reading(**view.errors.reading | keywords).for_target_in(view.units)
+        labels = open_labels(reference, view.grid, reading)
         check_units([labels.units], view.units, "map")
         return cls(view, labels, include_seen)
 

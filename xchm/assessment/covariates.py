@@ -1,6 +1,7 @@
 """Any raster, as something to bin a map's errors by."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,11 @@ from xchm.imagery.sources import is_lazy_file
 from xchm.reference.mosaic import raster_labels
 from xchm.reference.raster import Raster, open_raster
 from xchm.reference.reading import Reading
+from xchm.reference.units import COVARIATE
 from xchm.uncertainty.binning import Binning
 
-ANY_QUANTITY = Reading(target="values")
+ANY_QUANTITY = Reading(target=COVARIATE)
+_FLAT = -1.0  # The aspect that ArcGIS and others give to ground that faces nowhere.
 
 
 def open_layer(source: Any, what: str, view: View | None = None) -> Raster:
@@ -37,6 +40,8 @@ def covariate(view: View, by: Any, bins: Any) -> Key:
     name = str(values.attrs.get("long_name") or values.name or stem)
     is_aspect = "aspect" in f"{name} {values.name} {stem}".lower()
     period, whole = values.attrs.get("period") or (360 if is_aspect else None), _is_whole(values)
+    if is_aspect and "period" not in values.attrs:  # Our own aspect has it, and has no such code.
+        raster = replace(raster, missing=_FLAT)
     binning = Binning.of(bins, period=period, whole=whole)
     if values.chunks and raster.grid.matches(view.grid) and raster.is_decoded:
         # It may stem from the same lazy map.

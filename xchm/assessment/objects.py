@@ -12,6 +12,7 @@ from xchm.assessment.zones import Zones
 from xchm.errors import XchmError
 from xchm.grid import Window
 from xchm.grid.ground import pixel_metres
+from xchm.names import is_height
 from xchm.reference.opening import Reference
 from xchm.uncertainty.binning import Binning
 
@@ -49,7 +50,7 @@ def score_objects(
     from xchm.assessment.weighing import weigh
 
     view = View.of(data, "score_objects", target)
-    default = _HEIGHT_CLASSES if view.name == "height" else 4
+    default = _HEIGHT_CLASSES if is_height(view.name) and view.units == "m" else 4
     binning = Binning.of(default if classes is None else classes, "classes")
     zones = Zones.of(polygons, view.grid, None)
     comparison = Comparison.of(view, reference, include_seen, reading)

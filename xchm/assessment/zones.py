@@ -9,7 +9,8 @@ import numpy as np
 from xchm.errors import XchmError
 from xchm.files import public_name, user_path
 from xchm.grid import Grid, Window
-from xchm.grid.vectors import read_vector
+from xchm.grid.ground import check_convertible
+from xchm.grid.vectors import geojson_crs, read_vector
 from xchm.logs import redact
 
 _POLYGONAL = -1, 3, 6, 7  # Shapely's numbers for none, polygons, multipolygons and collections.
@@ -37,6 +38,7 @@ class Zones:
                 "area. Drop such rows, or give them one with .buffer()."
             )
         if shapes.crs != grid.crs:
+            check_convertible(shapes.crs, grid.crs)
             unit = shapes.crs.axis_info[0].unit_conversion_factor
             step = _LONGEST_EDGE / unit / (_METRES_A_RADIAN if shapes.crs.is_geographic else 1)
             long = shapely.length(shapes.values) > step
@@ -114,4 +116,4 @@ def _from_shapes(polygons: Any, grid: Grid) -> Any:
             "Polygons are a vector file, a GeoDataFrame, GeoJSON or shapely geometries; got "
             f"{type(polygons).__name__}."
         ) from None
-    return table.set_crs(4326 if in_degrees else grid.crs)
+    return table.set_crs(geojson_crs(polygons) or (4326 if in_degrees else grid.crs))

@@ -1,7 +1,10 @@
 """How large a grid's pixels are on the ground."""
 
+from typing import Any
+
 import numpy as np
 
+from xchm.errors import XchmError
 from xchm.grid.frames import Grid, stretch, transformer
 
 MOST_STRETCH = 0.05
@@ -20,3 +23,18 @@ def pixel_metres(grid: Grid) -> np.ndarray:
     halves = (0, grid.pixel_height / 2), (grid.pixel_width / 2, 0)
     ends = ((*degrees(x - dx, grid.y - dy), *degrees(x + dx, grid.y + dy)) for dx, dy in halves)
     return np.array([geod.inv(*pair)[2] for pair in ends])
+
+
+def check_convertible(given: Any, grid_crs: Any) -> None:
+    """Refuse to convert positions from or into a local CRS, which has no place on Earth."""
+    if grid_crs.is_engineering:
+        raise XchmError(
+            f"The image has a local CRS ({grid_crs.name}), so positions in {given.name} can't be "
+            "found in it. Export the image with its true CRS, or give the positions in the image's "
+            "own coordinates and pass its CRS as crs=."
+        )
+    if given.is_engineering:
+        raise XchmError(
+            f"The positions have a local CRS ({given.name}), so their place on Earth is unknown. "
+            "Set their true CRS."
+        )

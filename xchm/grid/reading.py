@@ -6,8 +6,10 @@ callers can say which input is meant.
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,6 +23,10 @@ if TYPE_CHECKING:
 
 
 _AXES = {"x": ("x", "lon", "longitude", "easting"), "y": ("y", "lat", "latitude", "northing")}
+_CRS_ATTRIBUTES = (
+    *("crs", "proj:code", "proj:epsg", "proj:wkt2", "epsg", "EPSG", "CRS", "crs_wkt"),
+    *("spatial_ref", "horizontal_CRS_code"),
+)
 
 
 def north_up[Raster: (xr.Dataset, xr.DataArray)](
@@ -106,12 +112,36 @@ def _crs_of(raster: xr.Dataset | xr.DataArray) -> CRS | None:
     try:
         # A grid mapping comes first: reprojection leaves the other hints stale.
         if (mapping := _grid_mapping(raster)) is not None:
-            return CRS.from_cf(mapping)
-        hints = [raster.coords["epsg"].item()] if "epsg" in raster.coords else []
-        hints += [part.attrs.get("crs") for part in parts]
-        return next((CRS.from_user_input(hint) for hint in hints if hint), None)
+            return named_crs(CRS.from_cf(mapping))
+        hints = [raster.coords["epsg"].item()] if _is_scalar(raster, "epsg") else []
+        for name in _CRS_ATTRIBUTES:
+            hints += [part.attrs.get(name) for part in parts]
+            hints += [raster.coords[name].item()] if _is_scalar(raster, name) else []
+        # A bare 0 or NaN is the value of a grid mapping, and no code.
+        stated = next(
+            (h for h in hints if str(h) not in ("None", "", "0", "1", "nan", "0.0")), None
+        )
+        if isinstance(stated, Real):
+            stated = int(float(stated))
+        return None if stated is None else named_crs(CRS.from_user_input(stated))
     except CRSError as error:
         raise ValueError(f"has a CRS that can't be read ({error}). Use .rio.write_crs().") from None
+
+
+def _is_scalar(raster: xr.Dataset | xr.DataArray, name: str) -> bool:
+    return name in raster.coords and not raster.coords[name].ndim
+
+
+def named_crs(crs: CRS) -> CRS:
+    """Some programs write a well-known CRS as a local one, and keep only its name."""
+    from pyproj import CRS
+    from pyproj.exceptions import CRSError
+
+    if crs.is_engineering:
+        with suppress(CRSError):
+            if (found := CRS(crs.name)).name == crs.name and found.is_projected:
+                return found
+    return crs
 
 
 def _grid_mapping(raster: xr.Dataset | xr.DataArray) -> dict[str, Any] | None:

@@ -4,12 +4,14 @@ from contextlib import suppress
 
 import numpy as np
 
-from xchm.reference.las import BUILDING, GROUND
+from xchm.reference.las import BUILT, GROUND
 
 REACH = 30.0  # How far from a point the ground is looked for, in metres.
 RECORD = np.dtype([("down", "f4"), ("across", "f4"), ("z", "f4"), ("kind", "u1")])
 _TERRAIN_STEP = 1.0
 _FLOOR_CELL = 20.0
+_MOST_COMPANIONS = 2  # A bird may give two or three returns.
+_LOWEST_ISOLATED = 2.0
 
 
 def above_ground(points: np.ndarray) -> np.ndarray | None:
@@ -22,7 +24,36 @@ def above_ground(points: np.ndarray) -> np.ndarray | None:
         heights = points["z"]
     else:
         heights = points["z"] - _terrain(_lowest(ground, _TERRAIN_STEP / 2), points)
-    return None if heights is None else np.where(points["kind"] == BUILDING, 0, heights)
+    return None if heights is None else np.where(np.isin(points["kind"], BUILT), 0, heights)
+
+
+def isolated(points: np.ndarray, heights: np.ndarray, radius: float) -> np.ndarray:
+    """Give the indices of returns in the air, with at most two others within the radius."""
+    from scipy.ndimage import maximum_filter, uniform_filter
+    from scipy.spatial import KDTree
+
+    known = np.flatnonzero(np.isfinite(heights))
+    axes = [points["down"][known], points["across"][known], heights[known]]
+    if not len(known):
+        return known
+    # All points in a block of 27 voxels lie within the radius of those in its middle voxel.
+    # Counting them clears nearly every point, and only the rest need a search.
+    side = radius / 12**0.5
+    cells = [((axis - axis.min()) / side).astype(np.int32) for axis in axes]
+    shape = [int(cell.max()) + 1 for cell in cells]
+    voxels = (cells[0] * shape[1] + cells[1]) * shape[2] + cells[2]
+    counts = np.bincount(voxels, minlength=np.prod(shape)).reshape(shape).astype(np.float32)
+    sparse = (27 * uniform_filter(counts, 3, mode="constant") < _MOST_COMPANIONS + 1.5) & (
+        counts > 0
+    )
+    suspects = np.flatnonzero(sparse.ravel()[voxels] & (axes[2] > _LOWEST_ISOLATED))
+    if not len(suspects):
+        return suspects
+    near = maximum_filter(sparse, 9).ravel()[voxels]
+    tree = KDTree(np.stack([axis[near] for axis in axes], 1), balanced_tree=False)
+    places = np.stack([axis[suspects] for axis in axes], 1)
+    distances, _ = tree.query(places, [_MOST_COMPANIONS + 2], distance_upper_bound=radius)
+    return known[suspects[np.isinf(distances[:, 0])]]
 
 
 def highest(

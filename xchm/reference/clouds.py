@@ -4,6 +4,7 @@ Points are sorted into tiles on disk. A tile is finished, and its file removed, 
 last cloud that touches it has been read.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -12,17 +13,18 @@ from pathlib import Path
 
 import numpy as np
 
-from xchm.bars import progress_bar
-from xchm.errors import LabelError
+from xchm.bars import notice, progress_bar
+from xchm.errors import LabelError, some, warn
 from xchm.files import scratch
 from xchm.grid import Grid, Window, window_shape
-from xchm.reference.canopy import REACH, RECORD, above_ground, highest
+from xchm.reference.canopy import REACH, RECORD, above_ground, highest, isolated
 from xchm.reference.labels import (
     MOST_THREADS,
     Labels,
     Place,
     block_quantile,
     no_overlap,
+    note_outside,
     places_in,
     tile_at,
 )
@@ -34,6 +36,7 @@ from xchm.reference.units import Gauge, metres_only
 _TILE_METRES = 320
 _CELLS = 0.5, 1.0, 2.0, 5.0
 _POINTS_A_CELL = 2.5  # Fewer would leave many cells empty.
+_ISOLATION = 8.0  # Metres. It grows with the cell, as points are further apart in sparse clouds.
 
 
 def cloud_labels(clouds: Sequence[Cloud], grid: Grid, reading: Reading) -> Labels:
@@ -45,48 +48,85 @@ def cloud_labels(clouds: Sequence[Cloud], grid: Grid, reading: Reading) -> Label
     if not windows:
         hint = "" if clouds[0].crs else "It states no CRS: pass it, as crs='EPSG:2154'."
         raise no_overlap(clouds[0].bounds, clouds[0].crs or grid.crs, grid, hint)
-    cell = reading.cell or _cell_for(list(windows), grid)
+    _report_outside([cloud for cloud in clouds if cloud not in windows], list(windows))
+    natural_cell = _cell_for(list(windows), grid)
+    cell, radius = reading.cell or natural_cell, max(_ISOLATION, 3 * natural_cell)
     side = max(round(_TILE_METRES / grid.pixel_width), 1)
     last_reader = {place: cloud for cloud, w in windows.items() for place in places_in([w], side)}
-    gauge, pixels, sorted_points, groundless = Gauge("m", 1.0, reading), [], 0, 0
+    gauge, pixels, counts = Gauge("m", 1.0, reading), [], Counter[str]()
     total = sum(cloud.count for cloud in windows)
     with (
         scratch("points") as folder,
         progress_bar("Reading points", total=total, unit="", unit_scale=True, delay=2) as bar,
         ThreadPoolExecutor(min(CPU_COUNT, MOST_THREADS), "xchm-points") as pool,
     ):
-        tiles = _Tiles(folder, grid, side)
+        tiles = _Tiles(folder, grid, side, radius)
 
-        def finish(place: Place) -> tuple[int, tuple[np.ndarray, ...] | None]:
+        def finish(place: Place) -> tuple[dict[str, int], tuple[np.ndarray, ...] | None]:
             points, window = tiles.take(place), tile_at(place, grid, side)
+            rows, columns = window_shape(window)
+            own = (points["down"] >= 0) & (points["down"] < rows * grid.pixel_height)
+            own &= (points["across"] >= 0) & (points["across"] < columns * grid.pixel_width)
+            tally = {"on the grid": int(own.sum())}
+            if not own.any():
+                return tally, None
             if (heights := above_ground(points)) is None:
-                return len(points), None
-            return len(points), _pixels(points, gauge(heights), window, grid, cell, reading)
+                return tally | dict.fromkeys(("groundless", "unclassed"), int(own.sum())), None
+            tally["groundless"] = int(np.isnan(heights[own]).sum())
+            heights = gauge(heights)
+            heights[lone := isolated(points, heights, radius)] = np.nan
+            tally["isolated"] = int(own[lone].sum())
+            return tally, _pixels(points, heights, window, grid, cell, reading)
 
         for cloud in windows:
             for returns in cloud.chunks():
                 tiles.add(returns, cloud)
                 bar.update(len(returns.x))
+                counts["kept"] += len(returns.x)
             # The last cloud also takes what a header with stale bounds left behind.
             done = [p for p in tiles.waiting() if last_reader.get(p) is cloud]
             ready = tiles.waiting() if cloud is next(reversed(windows)) else done
-            for count, found in pool.map(finish, ready):
-                sorted_points += count
-                if found is None:
-                    groundless += count
-                else:
+            for tally, found in pool.map(finish, ready):
+                counts.update(tally)
+                if found is not None:
                     pixels.append(found)
-    if groundless > sorted_points / 2:
+    if counts["unclassed"] > counts["on the grid"] / 2:
         raise LabelError(
             "The point cloud holds elevations, and no points are classed as ground (class 2). "
             "Classify or normalise it first, as with PDAL's filters.smrf or lidR."
         )
+    _report_points(counts, total)
     if not pixels:
         raise no_overlap(clouds[0].bounds, clouds[0].crs or grid.crs, grid)
     rows, columns, values = (np.concatenate(part) for part in zip(*pixels, strict=True))
     order = np.argsort(rows, kind="stable")
     source = Scattered(rows[order], columns[order], values[order])
     return Labels(grid, source.places, source, "m", cell=cell)
+
+
+def _report_outside(outside: Sequence[Cloud], used: Sequence[Cloud]) -> None:
+    note_outside([cloud.name for cloud in outside], len(outside) + len(used))
+    if odd := [
+        cloud for cloud in outside if cloud.count and cloud.crs not in {c.crs for c in used}
+    ]:
+        warn(
+            f"Some tiles state another CRS than those on the cube ({odd[0].crs.name}), and so lie "
+            f"outside it: {some(cloud.name for cloud in odd)}. If they belong to the same survey, "
+            "pass its CRS as crs=."
+        )
+
+
+def _report_points(counts: Counter[str], total: int) -> None:
+    if total > counts["kept"] or counts["isolated"]:
+        notice(
+            f"Of {total:,} points, {total - counts['kept']:,} are classed as noise, wires or "
+            f"pylons, and {counts['isolated']:,} are isolated in the air. They are left out."
+        )
+    if counts["groundless"]:
+        warn(
+            f"{counts['groundless']:,} of {counts['on the grid']:,} points have no ground point "
+            f"(class 2) within {REACH:g} m, so their heights are unknown and they give no labels."
+        )
 
 
 def _corners(cloud: Cloud, grid: Grid) -> np.ndarray:
@@ -132,6 +172,7 @@ class _Tiles:
     folder: Path
     grid: Grid
     side: int
+    radius: float  # Within which `isolated` looks for other points.
 
     def add(self, returns: Returns, cloud: Cloud) -> None:
         position = np.array(pixel_positions(returns.x, returns.y, cloud.crs, self.grid))
@@ -153,16 +194,18 @@ class _Tiles:
     def _destinations(
         self, position: np.ndarray, is_ground: np.ndarray
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Every point goes to its own tile, and ground near an edge to the neighbours too."""
-        yield np.arange(len(is_ground)), position // self.side
-        ground = np.flatnonzero(is_ground)
-        own, within = np.divmod(position[:, ground], self.side)
-        margin = REACH / self.grid.pixel_width
-        near = {-1: within < margin, 0: within >= 0, 1: within >= self.side - margin}
+        """Every point goes to its own tile, and those near an edge to the neighbours too."""
+        own = np.floor(position / self.side)
+        within = position - own * self.side
+        yield np.arange(len(is_ground)), own
+        margin = np.where(is_ground, REACH, self.radius) / self.grid.pixel_width
+        low, high = within < margin, within >= self.side - margin
+        edge = np.flatnonzero((low | high).any(0))
+        near = {-1: low[:, edge], 0: np.ones((2, len(edge)), bool), 1: high[:, edge]}
         for down, across in product(near, near):
             if down or across:
-                chosen = near[down][0] & near[across][1]
-                yield ground[chosen], own[:, chosen] + [[down], [across]]
+                chosen = edge[near[down][0] & near[across][1]]
+                yield chosen, own[:, chosen] + [[down], [across]]
 
     def waiting(self) -> list[Place]:
         names = (path.name.split("_") for path in self.folder.iterdir())

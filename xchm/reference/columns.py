@@ -3,21 +3,31 @@
 import re
 from collections.abc import Callable, Sequence
 
-import pandas as pd
-
 from xchm.errors import LabelError
-from xchm.reference.gedi import DEFAULT_RH, FILTERS
 from xchm.reference.reading import Reading
-from xchm.reference.tables import has_numbers
 from xchm.reference.units import metres_in
 
 _LONLAT = {"lon", "long", "lng", "longitude"}, {"lat", "latitude"}
 _PLANE = {"x", "easting", "east", "xcoord"}, {"y", "northing", "north", "ycoord"}
 _SHAPES = {"geometry", "geom", "wkt", "geo"}
 _FILLERS = {"coord", "coordinate", "point", "utm", "gps", "wgs84", "decimal", "lowestmode"}
+_FILLERS |= {"lowest", "mode", "in", "dms", "ddm"}
 _DEGREES = {"dd", "deg", "degrees"}
 _HEIGHTS = {"height", "h", "ht", "chm", "canopyheight", "treeheight", "meanheight", "hmean"}
-_COUNTERS = {"", "id", "fid", "objectid", "no", "nr", "number", "plot", "index", "unnamed", "year"}
+_HEIGHT_WORDS = re.compile(
+    r"height|hgt|h(ö|oe|o)he|hauteur|altura|altezza|hoogte|korkeus|pituus|h(ö|o)jd|h(ø|o)[yj]de|"
+    r"wysoko|v[ýy][šs]ka|lorey|^(chm|ndsm|(actual|tot|top|max|mean|dom|canopy|tree)?ht?)$|"
+    r"^[hz](dom|max|mean|med|top|avg|moy|[gtlo])$|^(h|[hz]?[pq])\d{1,3}$"
+)
+_OTHER_HEIGHTS = re.compile(
+    r"gps|gnss|ellips|geoid|ortho|elev|ground|terrain|sea|\b[am]sl\b|antenna|instrument|base|"
+    r"breast|brust|stump|gel(ä|ae)nde|ansatz|error|growth|change|\b(sd|std)\b"
+)
+_BIOMASS_WORDS = re.compile(r"biomas|agb")
+_ANY_TARGET = {"value", "values", "val", "label", "target", "z"}
+_IMPERIAL = re.compile(r"\b(ft|feet|foot|inch|inches|acres?|lbs?)\b| in$")
+_FIA_HEIGHTS, _FIA_KEYS = {"HT", "ACTUALHT"}, {"PLT_CN", "SPCD", "TPA_UNADJ", "STATECD", "INVYR"}
+_IDS = "plotid", "plot", "plotname", "plotno", "id", "name", "sampleid", "sample", "quadrat"
 
 
 def _words(name: object) -> list[str]:
@@ -35,10 +45,44 @@ def plain(name: object) -> str:
 
 
 def units_of(name: str) -> str | None:
-    if bracketed := re.search(r"[(\[]\s*(.+?)\s*[)\]]", name):
+    if (bracketed := re.search(r"[(\[]\s*(?:in )?(.+?)\s*[)\]]", name)) and not bracketed[
+        1
+    ].isdigit():
         return bracketed[1]
     words = _words(name)
-    return words[-1] if len(words) > 1 and metres_in(words[-1]) else None
+    if len(words) > 1 and metres_in(words[-1]):
+        return words[-1]
+    return "ft" if re.fullmatch(r".*(h|ht|height)(ft|feet)", "".join(words)) else None
+
+
+def stated_units(name: str, names: Sequence[str]) -> str | None:
+    """Read the units from a column's name, or from the layout of the US forest inventory, FIA."""
+    from_fia = name.upper() in _FIA_HEIGHTS and _FIA_KEYS & {other.upper() for other in names}
+    return units_of(name) or ("ft" if from_fia else None)
+
+
+def units_column(name: str, names: Sequence[str]) -> str | None:
+    """Find the column that gives each row's units, such as height_units."""
+    stems = plain(name), ""
+    wanted = [stem + word for stem in stems for word in ("unit", "units", "uom")]
+    return _first(names, wanted)
+
+
+def id_column(names: Sequence[str]) -> str | None:
+    return _first(names, _IDS)
+
+
+def crs_column(names: Sequence[str]) -> str | None:
+    return _first(names, ("epsg", "epsgcode", "srid", "crs", "zone"))
+
+
+def _first(names: Sequence[str], wanted: Sequence[str]) -> str | None:
+    by_name = {plain(name): name for name in names}
+    return next((by_name[name] for name in wanted if name in by_name), None)
+
+
+def imperial_columns(names: Sequence[str]) -> list[str]:
+    return [name for name in names if _IMPERIAL.search(" ".join(_words(name)))]
 
 
 def position_columns(names: Sequence[str], projected: bool = False) -> list[str]:
@@ -52,12 +96,6 @@ def position_columns(names: Sequence[str], projected: bool = False) -> list[str]
 
 def is_longitude(name: str) -> bool:
     return plain(name) in _LONLAT[0]
-
-
-def relative_height(name: str) -> int | None:
-    """The percentile, if this is one of GEDI's heights."""
-    found = re.fullmatch(r"rh(100|\d\d?)", plain(name))
-    return int(found[1]) if found else None
 
 
 def _matches(names: Sequence[str], wanted: str) -> list[str]:
@@ -75,32 +113,27 @@ def named_column(names: Sequence[str], wanted: str) -> str:
     return found[0]
 
 
-def value_column(table: pd.DataFrame, reading: Reading) -> str:
-    names = [str(name) for name in table.columns]
+def value_column(names: Sequence[str], reading: Reading, gedi: Sequence[str] = ()) -> str:
+    """Find the target's column by its name. ``gedi`` names the columns of GEDI's heights."""
+    every = list(names)
     if reading.column is not None:
         choices = [_matches(names, reading.column)]
     else:
-        choices = [[name for name in names if plain(name) == plain(reading.target)]]
-        if reading.target == "height":
-            rh = DEFAULT_RH if reading.rh is None else reading.rh
-            choices.append([name for name in names if relative_height(name) == rh])
-            choices.append([name for name in names if plain(name) in _HEIGHTS])
-        choices.append(
-            [n for n, (_, c) in zip(names, table.items(), strict=True) if _measures(n, c)]
-        )
+        if reading.is_height:
+            names = [n for n in names if not _OTHER_HEIGHTS.search(" ".join(_words(n)))]
+        target = plain(reading.target)
+        choices = [[name for name in names if plain(name) == target]]
+        if reading.is_height:
+            choices += [list(gedi), [name for name in names if plain(name) in _HEIGHTS]]
+            alike = _HEIGHT_WORDS
+        else:
+            alike = _BIOMASS_WORDS if _BIOMASS_WORDS.search(target) else re.compile(target)
+        choices.append([name for name in names if alike.search(plain(name))])
+        choices.append([name for name in names if plain(name) in _ANY_TARGET])
     found = next((choice for choice in choices if choice), [])
     if len(found) != 1:
         wanted = repr(reading.column) if reading.column else f"the {reading.target}"
         raise LabelError(
-            f"Can't tell which column is {wanted}, among {found or names}. Name it with column=."
+            f"Can't tell which column is {wanted}, among {found or every}. Name it with column=."
         )
-    if reading.rh is not None and relative_height(found[0]) not in (None, reading.rh):
-        raise LabelError(f"rh{reading.rh} is wanted, and the table has {found[0]}. Pass its rh=.")
     return found[0]
-
-
-def _measures(name: str, column: pd.Series) -> bool:
-    positions = set().union(*_LONLAT, *_PLANE, _SHAPES)
-    last = [word for word in _words(name) if not word.isdigit()][-1:] or [""]
-    apart = plain(name) in positions or name.lower() in FILTERS or last[0] in _COUNTERS
-    return not apart and has_numbers(column)

@@ -1,15 +1,23 @@
-"""Shots from GEDI L2A granules, releases 1 to 3."""
+"""Shots from GEDI L2A granules, releases 1 to 3, and from the tables that other tools export."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from xchm.bars import notice
 from xchm.errors import LabelError
+from xchm.files import open_file, public_name
 from xchm.grid import Grid
+from xchm.logs import redact
 from xchm.reference.points import Points, on_grid, pixel_positions
 from xchm.reference.reading import Reading
+from xchm.reference.tables import to_numbers
 from xchm.reference.units import Gauge
 
 DEFAULT_RH = 98
@@ -17,6 +25,22 @@ _FLAGS = ("l2a_quality_flag_rel3", "quality_flag")
 FILTERS = (*_FLAGS, "degrade_flag", "sensitivity", "beam", "solar_elevation")
 BEAMS = {f"BEAM{number:04b}" for number in (0, 1, 2, 3, 5, 6, 8, 11)}
 _FIRST_POWER_BEAM = 0b0101
+# Exporters add prefixes, and shapefiles cut names to ten letters. R drops vowels instead.
+_FLAG = r"(f|fl|fla|flag)?"
+_ALIASES = {
+    "l2a_quality_flag_rel3": r"l2aqualityflagrel3",
+    "quality_flag": rf"(l2a?)?(quali?t?y?|qlty){_FLAG}",
+    "product_flag": rf"(l2b|l4[ac]?)(quali?t?y?|qlty){_FLAG}(rel3)?",
+    "degrade_flag": rf"(degraded?|dgrd){_FLAG}",
+    "sensitivity": r"(beam)?(sensitivity?|snstvty?|sens)",
+    "beam": r"beam(name|id|type|number)?",
+    "solar_elevation": r"solarelev(ation)?|slrlvt",
+}
+_SHOT_NUMBER = r"shot(num|numbe|number|id)|shtnmb"
+_WORDS = {"true": 1, "t": 1, "yes": 1, "false": 0, "f": 0, "no": 0}
+_WORDS |= {"coverage": 0, "full": _FIRST_POWER_BEAM, "power": _FIRST_POWER_BEAM}
+_WORDS |= {beam.lower(): int(beam[4:], 2) for beam in BEAMS}
+_PROFILE = 101  # Heights in a shot, from RH0 to RH100.
 
 
 def good_shots(fields: Mapping[str, np.ndarray], reading: Reading) -> Any:
@@ -25,6 +49,8 @@ def good_shots(fields: Mapping[str, np.ndarray], reading: Reading) -> Any:
         if getattr(reading, keyword) and field not in fields:
             raise LabelError(f"{keyword}=True needs the shots' {field}, which the reference lacks.")
     good = next((fields[flag] == 1 for flag in _FLAGS if flag in fields), np.True_)
+    if "product_flag" in fields and not (reading.is_height and fields.keys() & _FLAGS):
+        good = good & (fields["product_flag"] == 1)
     good = good & (fields.get("degrade_flag", 0) == 0)
     sensitivity = fields.get("sensitivity", 1)
     good = good & (sensitivity >= reading.sensitivity) & (sensitivity <= 1)
@@ -33,15 +59,87 @@ def good_shots(fields: Mapping[str, np.ndarray], reading: Reading) -> Any:
     return good & (fields["solar_elevation"] < 0) if reading.night else good
 
 
+def _key(name: str) -> str:
+    """Drop case, punctuation, units and the group in the granule."""
+    bare = re.sub(r"^(gedi|geolocation)|[\W_]m\W?$", "", name.lower().rpartition("/")[2])
+    return re.sub(r"[\W_]", "", bare)
+
+
+def percentiles(names: Sequence[str]) -> dict[str, int]:
+    """Give the percentile of each column that is one of GEDI's heights.
+
+    >>> percentiles(["rh_p98", "RH[050]", "age"]), percentiles(["rh_1", "rh_99", "rh_101"])
+    ({'rh_p98': 98, 'RH[050]': 50}, {'rh_1': 0, 'rh_99': 98, 'rh_101': 100})
+    """
+    pattern = re.compile(r"(?:rh|rel(?:ative)?height)(?:p|pct|perc|percentile)?(\d{1,3})")
+    found = {name: int(m[1]) for name in names if (m := pattern.fullmatch(_key(name)))}
+    first = int(_PROFILE in found.values())  # R and MATLAB count from 1.
+    return {name: n - first for name, n in found.items() if 0 <= n - first < _PROFILE}
+
+
+def with_profile_height(table: pd.DataFrame, rh: int) -> pd.DataFrame:
+    """Add a column such as rh98, if the table holds each shot's whole profile in one cell."""
+
+    def height(cell: Any) -> Any:
+        profile = re.findall(r"[^\s,;()[\]{}]+", cell) if isinstance(cell, str) else cell
+        return profile[rh] if np.ndim(profile) == 1 and len(profile) == _PROFILE else None
+
+    name = next((name for name in table.columns if _key(name) == "rh"), None)
+    if name is None or rh in percentiles(list(table.columns)).values():
+        return table
+    heights = pd.Series([height(cell) for cell in table[name]], table.index, object)
+    return table.assign(**{f"rh{rh}": heights}) if heights.notna().any() else table
+
+
+def good_rows(table: pd.DataFrame, reading: Reading, has_rh: bool) -> Any:
+    """Filter a table's shots. Other tables may have a column of quality too, and are left whole."""
+    keys = {name: _key(name) for name in table.columns}
+    found = {
+        field: name
+        for field, alias in _ALIASES.items()
+        for name in reversed(keys)
+        if re.fullmatch(alias, keys[name])
+    }
+    numbered = any(re.fullmatch(_SHOT_NUMBER, key) for key in keys.values())
+    if not (
+        has_rh or numbered or ({"degrade_flag", "sensitivity"} & found.keys() and len(found) > 1)
+    ):
+        return np.True_
+    if not reading.power_beams:
+        found.pop("beam", None)
+    cells = table[list(found.values())].apply(_spelled_as_numbers)
+    good = good_shots(dict(zip(found, to_numbers(cells, found.values()), strict=True)), reading)
+    if found:
+        names = ", ".join(found.values())
+        notice(
+            f"{np.count_nonzero(good):,} of {len(table):,} GEDI shots pass the filters: {names}."
+        )
+    return good
+
+
+def _spelled_as_numbers(column: pd.Series) -> pd.Series:
+    if pd.api.types.is_numeric_dtype(column):
+        return column.astype(float)
+    cells = [_WORDS.get(str(cell).strip().lower(), cell) for cell in column.tolist()]
+    return pd.Series(cells, column.index, object)
+
+
 def read_granule(source: Any, reading: Reading, grid: Grid | None) -> Iterator[Points]:
     """A beam at a time. Heights, most of the file, are read only over the grid."""
-    import h5py
+    try:
+        import h5py
+    except ImportError:
+        raise LabelError(
+            "GEDI granules need the package h5py, which has no build for Python 3.15 yet. Install "
+            "xchm under Python 3.14, or pass the shots as a table."
+        ) from None
 
     path = getattr(source, "filename", source)
-    if reading.target != "height":
+    if not reading.is_height:
         raise LabelError(f"GEDI L2A holds heights, not {reading.target}. Leave target= out.")
     try:
-        with h5py.File(path) as granule:
+        opened = nullcontext(path) if Path(path).is_file() else open_file(path)
+        with opened as file, h5py.File(file) as granule:
             beams = [beam for name, beam in granule.items() if name in BEAMS and "rh" in beam]
             if not beams:
                 raise KeyError("no BEAM group has rh")
@@ -49,8 +147,8 @@ def read_granule(source: Any, reading: Reading, grid: Grid | None) -> Iterator[P
                 yield _read_beam(beam, reading, grid)
     except (OSError, KeyError) as error:
         raise LabelError(
-            f"Can't read {path} as GEDI L2A ({error}). Pass a whole GEDI02_A granule, or a subset "
-            "with its rh, quality flags and lowest mode's position."
+            f"Can't read {public_name(path)} as GEDI L2A ({redact(error)}). Pass a whole GEDI02_A "
+            "granule, or a subset with its rh, quality flags and lowest mode's position."
         ) from None
 
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from xchm.errors import LabelError
+from xchm.bars import notice
+from xchm.errors import LabelError, some
 from xchm.grid import Bounds, Grid, Window, window_shape
 
 SIDE = 256  # Of the tiles that labels are found in.
@@ -94,6 +95,14 @@ def block_quantile(fine: np.ndarray, factor: int, quantile: float | None) -> np.
         )
         values = low + (high - low) * (rank % 1)
     return np.where(count >= LEAST_COVER * factor**2, values, np.nan)[..., 0].astype(np.float32)
+
+
+def note_outside(names: list[str], files: int) -> None:
+    if names:
+        notice(
+            f"{len(names):,} of the reference's {files:,} files lie outside the cube, and are not "
+            f"used: {some(names, 3)}."
+        )
 
 
 def no_overlap(bounds: Bounds, crs: Any, grid: Grid, hint: str = "") -> LabelError:

@@ -1,22 +1,31 @@
 """Stream a LAS or LAZ file's points."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from zipfile import BadZipFile
 
 import numpy as np
 
-from xchm.errors import LabelError
+from xchm.errors import LabelError, some, warn
+from xchm.files import open_file, public_name
 from xchm.grid import Bounds
+from xchm.grid.reading import named_crs
+from xchm.logs import redact
 from xchm.reference.reading import Reading
 from xchm.reference.units import Gauge, metres_only, vertical_units
 
 _CHUNK = 1_000_000
 # The classes of the LAS specification.
-GROUND, BUILDING = (2, 9), 6  # Water counts as ground.
-_NOISE = 7, 18
+GROUND = 2, 9  # Water counts as ground.
+BUILT = 6, 17, 67  # Buildings and bridges, and other structures in the French survey.
+# Noise, wires, pylons and gantries, and the French survey's masts, artefacts and virtual points.
+_NO_SURFACE = 7, 18, 13, 14, 15, 16, 19, 64, 65, 66
+_USER_DEFINED = 32767
+_NEARBY = 1e5  # How far from its neighbours a tile may lie to take their CRS, in that CRS's units.
 _VERTICAL_CRS_KEY, _VERTICAL_UNITS_KEY = 4096, 4099
 _UNIT_CODES = {9001: "m", 9002: "ft", 9003: "US survey foot"}
 
@@ -38,35 +47,122 @@ class Cloud:
     count: int
     metres_up: float
 
+    @property
+    def name(self) -> str:
+        return _name(self.source)
+
     def chunks(self) -> Iterator[Returns]:
-        """Elevations are in metres. Noise and withheld points are left out."""
+        """Elevations are in metres. Noise, wires and withheld points are left out."""
         seen = 0
         with _opened(self.source) as file:
             whole = not hasattr(file, "chunk_iterator")
             for points in [file.points] if whole else file.chunk_iterator(_CHUNK):
                 seen += len(points)
                 kind = np.asarray(points.classification)
-                kept = ~np.isin(kind, _NOISE) & (np.asarray(points.withheld) == 0)
+                kept = ~np.isin(kind, _NO_SURFACE) & (np.asarray(points.withheld) == 0)
                 x, y, z = (np.asarray(axis)[kept] for axis in (points.x, points.y, points.z))
                 yield Returns(x, y, z * self.metres_up, kind[kept])
             if seen < self.count:
                 raise ValueError(f"it ends after {seen:,} of {self.count:,} points")
 
 
-def open_cloud(source: Any, reading: Reading) -> Cloud:
-    if reading.target != "height":
+def open_clouds(sources: Sequence[Any], reading: Reading) -> list[Cloud]:
+    """A tile whose CRS record is absent or damaged takes the CRS of the tiles around it."""
+    if not reading.is_height:
         raise LabelError(f"A point cloud gives heights, not {reading.target}. Leave target= out.")
+    headers = [_header(source) for source in sources]
+    stated = [reading.crs_or(None) or _stated_crs(header) for header in headers]
+    known = [i for i, crs in enumerate(stated) if crs]
+    unknown = [i for i, crs in enumerate(stated) if not crs and headers[i].point_count]
+    names = some(_name(sources[i]) for i in unknown)
+    advice = f"There is no readable CRS in {names}. Pass it, as crs='EPSG:2154'."
+    if known and unknown:
+        crs, corners = stated[known[0]], np.array([headers[i].mins[:2] for i in known])
+        gaps = [np.abs(corners - headers[i].mins[:2]).max(1).min() for i in unknown]
+        if max(gaps) > _NEARBY or any(stated[i] != crs for i in known):
+            raise LabelError(advice)
+        warn(f"There is no readable CRS in {names}. xchm uses that of the other tiles, {crs.name}.")
+        stated = [crs] * len(stated)
+    elif any(_projection_records(headers[i]) for i in unknown):
+        raise LabelError(advice)
+    keyed = {_keyed_units(headers[i]) for i in known}
+    shared_units = keyed.pop() if len(keyed) == 1 else None
+    return [
+        _cloud(source, header, crs, _keyed_units(header) or shared_units, reading)
+        for source, header, crs in zip(sources, headers, stated, strict=True)
+    ]
+
+
+def _name(source: Any) -> str:
+    return public_name(source) if isinstance(source, str) else "the open point cloud"
+
+
+def _header(source: Any) -> Any:
     with _opened(source) as file:
         header = file.header
         if not hasattr(file, "chunk_iterator"):  # Points in memory may have outgrown their header.
             header = copy.deepcopy(header)
             header.update(file.points)
-        crs = reading.crs_or(None) or header.parse_crs()
-    declared = vertical_units(crs) or _keyed_units(header)
+    return header
+
+
+def _cloud(source: Any, header: Any, crs: Any, keyed: str | None, reading: Reading) -> Cloud:
+    declared = vertical_units(crs) or keyed
     if declared is None and crs and crs.is_projected and not metres_only(crs):
         declared = None if reading.units else crs.axis_info[0].unit_name
     bounds = (*header.mins[:2].tolist(), *header.maxs[:2].tolist())
     return Cloud(source, crs, bounds, header.point_count, Gauge.of(declared, reading).factor)
+
+
+def _projection_records(header: Any) -> dict[int, bytes]:
+    """Give the records that say something of the horizontal CRS, by their numbers."""
+    records = {
+        record.record_id: bytes(record.record_data_bytes())
+        for record in [*header.vlrs, *(header.evlrs or ())]
+        if record.user_id == "LASF_Projection"
+    }
+    has_wkt = records.get(2112, b"").strip(b"\0 '\"")
+    has_keys = any(2048 <= key < _VERTICAL_CRS_KEY for key in _geo_keys(header))
+    return records if has_wkt or has_keys else {}
+
+
+def _geo_keys(header: Any) -> dict[int, int]:
+    records = header.vlrs.get("GeoKeyDirectoryVlr")
+    return {key.id: key.value_offset for record in records for key in record.geo_keys}
+
+
+def _stated_crs(header: Any) -> Any:
+    """Give None if the file states no CRS, or none that can hold its coordinates."""
+    from pyproj.exceptions import CRSError
+
+    def usable(crs: Any) -> Any:
+        crs = crs and named_crs(crs)
+        in_degrees = np.abs([header.mins[:2], header.maxs[:2]]).max() <= 360
+        return crs if crs and (crs.is_projected or (crs.is_geographic and in_degrees)) else None
+
+    with suppress(CRSError):
+        if crs := usable(header.parse_crs()):
+            return crs
+    return usable(_spelled_out_crs(_projection_records(header)))
+
+
+def _spelled_out_crs(records: dict[int, bytes]) -> Any:
+    """laspy knows only EPSG codes. The records are a GeoTIFF's tags, so GDAL reads the rest."""
+    import rasterio
+    import tifffile
+    from pyproj import CRS
+
+    if 34735 not in records:
+        return None
+    tags: list[Any] = [(33550, "d", 3, (2, 2, 0)), (33922, "d", 6, (0, 0, 0, 1, 1, 0))]
+    for number, kind in (34735, "H"), (34736, "d"):
+        content = records.get(number, b"")
+        values = np.frombuffer(content, f"<{kind}", len(content) // np.dtype(kind).itemsize)
+        tags += [(number, kind, len(values), values.tolist())] if len(values) else []
+    tags += [(34737, "s", 0, records[34737])] if records.get(34737) else []
+    tifffile.imwrite(image := io.BytesIO(), np.zeros((1, 1), np.uint8), extratags=tags)
+    with rasterio.open(io.BytesIO(image.getvalue())) as file:
+        return CRS(file.crs.to_wkt()) if file.crs else None
 
 
 @contextmanager
@@ -75,15 +171,16 @@ def _opened(source: Any) -> Iterator[Any]:
 
     try:
         if isinstance(source, str):
-            with laspy.open(source) as file:
+            with open_file(source) as stream, laspy.open(stream, closefd=False) as file:
                 yield file
         else:
             yield source
     except LabelError:
         raise
-    except (OSError, ValueError, RuntimeError, laspy.LaspyException) as error:
+    except (OSError, ValueError, RuntimeError, BadZipFile, laspy.LaspyException) as error:
         raise LabelError(
-            f"Can't read {source} as LAS or LAZ ({error}). Check the path, or copy the file again."
+            f"Can't read {_name(source)} as LAS or LAZ ({redact(error)}). Check the path, or copy "
+            "the file again."
         ) from None
 
 
@@ -91,10 +188,9 @@ def _keyed_units(header: Any) -> str | None:
     """Before LAS 1.4, the vertical unit is a GeoTIFF key."""
     from pyproj import CRS
 
-    records = header.vlrs.get("GeoKeyDirectoryVlr")
-    keys = {key.id: key.value_offset for record in records for key in record.geo_keys}
+    keys = _geo_keys(header)
     if units := _UNIT_CODES.get(keys.get(_VERTICAL_UNITS_KEY, 0)):
         return units
     code = keys.get(_VERTICAL_CRS_KEY, 0)
     # Lower codes are GeoTIFF's own, and name a datum without a unit.
-    return vertical_units(CRS.from_epsg(code)) if 5200 <= code < 32767 else None
+    return vertical_units(CRS.from_epsg(code)) if 5200 <= code < _USER_DEFINED else None

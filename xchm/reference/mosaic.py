@@ -11,7 +11,14 @@ import numpy as np
 
 from xchm.errors import LabelError
 from xchm.grid import Bounds, Grid, Window, spans
-from xchm.reference.labels import LEAST_COVER, Labels, block_quantile, no_overlap, places_in
+from xchm.reference.labels import (
+    LEAST_COVER,
+    Labels,
+    block_quantile,
+    no_overlap,
+    note_outside,
+    places_in,
+)
 from xchm.reference.raster import Raster
 from xchm.reference.reading import Reading
 from xchm.reference.units import Gauge, common_units
@@ -38,7 +45,8 @@ class _Mosaic:
                 if values is None:
                     values = np.full((bottom - top, right - left), np.nan, np.float32)
                 part = values[_moved(rows, top), _moved(columns, left)]
-                found = gauge(raster.read((_moved(rows, north), _moved(columns, west))))
+                raw = raster.read((_moved(rows, north), _moved(columns, west)))
+                found = gauge(gauge.without_codes(raw))
                 np.copyto(part, found, where=np.isnan(part))
         return values
 
@@ -52,6 +60,7 @@ def raster_labels(
     windows = {raster: window for raster in rasters if (window := _overlap(raster.grid, grid))}
     if not windows:
         raise no_overlap(rasters[0].grid.bounds, rasters[0].grid.crs, grid)
+    note_outside([raster.name for raster in rasters if raster not in windows], len(rasters))
     declared = {raster.units for raster in rasters} - {None}
     shared = declared.pop() if len(declared) == 1 else None
     gauges = {

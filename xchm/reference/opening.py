@@ -2,47 +2,56 @@
 
 import glob
 import os
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from xchm.errors import LabelError
-from xchm.files import user_path
+from xchm.bars import notice
+from xchm.errors import LabelError, some
+from xchm.files import open_file, public_name, suffix_of, user_path, zip_members
 from xchm.grid import Bounds, Grid
+from xchm.grid.vectors import VECTORS, is_hidden, vector_files
 from xchm.reference.clouds import cloud_labels
 from xchm.reference.gedi import read_granule
 from xchm.reference.labels import Labels
-from xchm.reference.las import open_cloud
+from xchm.reference.las import open_clouds
 from xchm.reference.mosaic import raster_labels
 from xchm.reference.points import Points, point_labels
-from xchm.reference.raster import open_raster
+from xchm.reference.raster import open_raster, raster_tables
 from xchm.reference.reading import Reading
-from xchm.reference.survey import VECTORS, read_points
+from xchm.reference.survey import read_points
 from xchm.reference.tables import SHEETS, TEXTS
 
 # A path, a folder, a pattern, an open object, or a list of these.
 Reference = Any
 
 _SUFFIXES = {
-    "rasters": (".tif", ".tiff", ".img", ".asc", ".jp2", ".nc", ".zarr"),
+    "rasters": (".tif", ".tiff", ".img", ".asc", ".jp2", ".nc", ".zarr", ".xyz"),
     "point clouds": (".las", ".laz"),
     "GEDI granules": (".h5", ".hdf5"),
-    "tables": SHEETS + TEXTS + VECTORS,
+    "tables": (*SHEETS, *TEXTS, *VECTORS, ".zip"),
 }
 _LIBRARIES = {"rasterio": "rasters", "laspy": "point clouds", "h5py": "GEDI granules"}
+# The first line of an ASCII grid, or of gridded XYZ without a header.
+_GRID_TEXT = re.compile(
+    rb"\s*(ncols\s|(-?\d+(\.\d*)?[ \t,;]+){2}-?\d+(\.\d*)?\s*\n)", re.IGNORECASE
+)
 
 
 def open_labels(reference: Reference, grid: Grid, reading: Reading) -> Labels:
-    kind, parts = _classify(reference)
+    kind, parts = _classify(reference, reading.layer)
     if kind == "rasters":
         labels = raster_labels([open_raster(part, reading, grid) for part in parts], grid, reading)
     elif kind == "point clouds":
-        labels = cloud_labels([open_cloud(part, reading) for part in parts], grid, reading)
+        labels = cloud_labels(open_clouds(parts, reading), grid, reading)
     else:
         labels = point_labels(_points(kind, parts, reading, grid), grid, reading)
     slack = labels.slack if reading.slack is None else reading.slack
@@ -52,12 +61,12 @@ def open_labels(reference: Reference, grid: Grid, reading: Reading) -> Labels:
 def lonlat_bounds(reference: Reference, reading: Reading) -> Bounds:
     from rasterio.warp import transform_bounds
 
-    kind, parts = _classify(reference)
+    kind, parts = _classify(reference, reading.layer)
     found: list[Any]
     if kind == "rasters":
         found = [open_raster(part, reading, None).grid for part in parts]
     elif kind == "point clouds":
-        found = [open_cloud(part, reading) for part in parts]
+        found = open_clouds(parts, reading)
     elif kind == "tables":
         found = [points for points in _points(kind, parts, reading, None) if len(points.x)]
     else:
@@ -72,15 +81,13 @@ def _points(
     kind: str, parts: Sequence[Any], reading: Reading, grid: Grid | None
 ) -> Iterator[Points]:
     for part in parts:
-        yield from (
-            [read_points(part, reading)] if kind == "tables" else read_granule(part, reading, grid)
-        )
+        yield from (read_points if kind == "tables" else read_granule)(part, reading, grid)
 
 
-def _classify(reference: Reference) -> tuple[str, list[Any]]:
+def _classify(reference: Reference, layer: str | None) -> tuple[str, list[Any]]:
     listed = reference if isinstance(reference, list | tuple) else [reference]
-    parts = [part for entry in listed for part in _expand(entry)]
-    kinds = sorted({_kind(part) for part in parts})
+    parts = [part for entry in listed for part in _expand(entry, layer)]
+    kinds = sorted({_kind(part, layer) for part in parts})
     if len(kinds) != 1:
         raise LabelError(
             f"A reference holds one kind of data, and this holds {' and '.join(kinds) or 'none'}. "
@@ -89,32 +96,68 @@ def _classify(reference: Reference) -> tuple[str, list[Any]]:
     return kinds[0], parts
 
 
-def _expand(entry: Any) -> list[Any]:
+def _expand(entry: Any, layer: str | None) -> list[Any]:
     if not isinstance(entry, str | os.PathLike):
         return [entry]
     name = user_path(entry).rstrip("/")
     path = Path(name)
     if path.is_dir() and not _kind_by_suffix(name):
         files = _data_files(str(file) for file in path.rglob("*") if not file.is_dir())
-        # Tiles often come with an index or notes.
-        return [file for file in files if _kind(file) != "tables"] or files
-    if "://" in name or path.exists() or not glob.has_magic(name):
+    elif "://" in name or path.exists() or not glob.has_magic(name):
+        files = _unzipped(name)
+    else:
+        return _data_files(glob.iglob(name, recursive=True))  # noqa: PTH207
+    tables = {file for file in files if _kind(file, layer) == "tables"}
+    if not 0 < len(tables) < len(files):
+        return files
+    notice(
+        f"These are taken for the tiles' index or notes, and not used: {some(sorted(tables), 3)}."
+    )
+    return [file for file in files if file not in tables]
+
+
+def _data_files(names: Iterable[str]) -> list[str]:
+    files = sorted(name for name in names if _kind_by_suffix(name) and not is_hidden(name))
+    return [member for name in files for member in _unzipped(name)]
+
+
+def _unzipped(name: str) -> list[str]:
+    """Give a zip file's data files, at any depth. One of vector files stays whole, for layer=."""
+    if suffix_of(name) != ".zip" or not Path(name).is_file():
         return [name]
-    return _data_files(glob.iglob(name, recursive=True))  # noqa: PTH207
-
-
-def _data_files(names: Iterator[str]) -> list[str]:
-    hidden = ".", "~$"  # Left by macOS and Excel.
-    return sorted(n for n in names if _kind_by_suffix(n) and not Path(n).name.startswith(hidden))
+    try:
+        members = zip_members(name)
+    except BadZipFile as error:
+        raise LabelError(f"Can't open {public_name(name)} ({error}). Copy it again.") from None
+    files = _data_files(members)
+    only_tables = all(_kind(file, None) == "tables" for file in files)
+    return [name] if only_tables and vector_files(members) else files
 
 
 def _kind_by_suffix(name: str) -> str | None:
-    return next((kind for kind, ends in _SUFFIXES.items() if name.lower().endswith(ends)), None)
+    return next((kind for kind, ends in _SUFFIXES.items() if suffix_of(name) in ends), None)
 
 
-def _kind(part: Any) -> str:
+def _holds_raster(name: str, layer: str | None) -> bool:
+    """Text files and GeoPackages may hold either rasters or points."""
+    if suffix_of(name) in TEXTS:
+        with suppress(OSError), open_file(name) as file:
+            return bool(_GRID_TEXT.match(file.read(200)))
+    elif suffix_of(name) == ".gpkg" and (tables := raster_tables(name)):
+        import pyogrio
+        from pyogrio.errors import DataSourceError
+
+        with suppress(DataSourceError):
+            layers = dict(pyogrio.list_layers(name).tolist())
+            has_points = any("Point" in str(kind) for kind in layers.values())
+            return layer not in layers and (layer in tables or not has_points)
+        return True
+    return False
+
+
+def _kind(part: Any, layer: str | None) -> str:
     if isinstance(part, str):
-        return _kind_by_suffix(part) or "rasters"
+        return "rasters" if _holds_raster(part, layer) else _kind_by_suffix(part) or "rasters"
     if isinstance(part, xr.DataArray | xr.Dataset | pd.DataFrame):
         return "tables" if isinstance(part, pd.DataFrame) else "rasters"
     if kind := _LIBRARIES.get(type(part).__module__.partition(".")[0]):

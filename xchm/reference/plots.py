@@ -16,7 +16,6 @@ from xchm.reference.units import Gauge
 
 MOST_PLOTS, MOST_TARGETS = 2000, 12  # Their forests then fit in a model file.
 Targets = str | Sequence[str] | Mapping[str, str]
-_IDS = "plotid", "plot", "plotname", "plotno", "id", "name", "sampleid", "sample", "quadrat"
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,19 +45,25 @@ def read_plots(
     wanted, units = _variables(targets), units or {}
     if not isinstance(units, Mapping) or units.keys() - wanted.keys():
         raise LabelError(f"units= maps some of {list(wanted)} to units; got {units!r}.")
-    survey = Survey.open(source, Reading(crs=crs, layer=layer), keep_unplaced=True)
-    found = [columns.named_column(survey.others, column) for column in wanted.values()]
-    shapes, values = survey.shapes(found)
-    crs = survey.crs_of(*shapely.get_coordinates(shapes).T)
-    gauges = {
-        name: Gauge.of(columns.units_of(column), Reading(name, units.get(name)), crs)
-        for name, column in zip(wanted, found, strict=True)
+    survey = Survey.open(source, Reading(crs=crs, layer=layer))
+    # A sward's canopy_height is measured in centimetres, and is mapped in them.
+    readings = {
+        columns.named_column(survey.others, column): Reading(name, units.get(name), as_stated=True)
+        for name, column in wanted.items()
     }
-    table = pd.DataFrame({n: g(v) for (n, g), v in zip(gauges.items(), values, strict=True)})
+    if len(readings) < len(wanted):
+        raise LabelError(f"Two of the targets {list(wanted)} name the same column. Drop one.")
+    shapes, found = survey.shapes(readings)
+    crs = survey.crs_of(*shapely.get_coordinates(shapes).T)
+    table, gauges = pd.DataFrame(), {}
+    for reading, (values, stated) in zip(readings.values(), found, strict=True):
+        gauge = gauges[reading.target] = Gauge.of(stated, reading, crs)
+        table[reading.target] = gauge(gauge.without_codes(values))
     measured, names = table.notna().any(axis=1).to_numpy(), _names(survey)
+    placed = np.isfinite(shapely.bounds(shapes)).all(1)
     if measured.sum() > MOST_PLOTS:
         raise LabelError(f"There are {measured.sum():,} plots. Select at most {MOST_PLOTS:,}.")
-    if (unplaced := measured & ~np.isfinite(shapely.bounds(shapes)).all(1)).any():
+    if (unplaced := measured & ~placed).any():
         raise LabelError(
             f"No position is given for {some(names[unplaced])}. Add it, or delete the row."
         )
@@ -107,7 +112,6 @@ def _texts(column: pd.Series) -> np.ndarray:
 
 
 def _names(survey: Survey) -> np.ndarray:
-    by_name = {columns.plain(name): name for name in survey.others}
-    if column := next((by_name[name] for name in _IDS if name in by_name), None):
+    if column := columns.id_column(survey.others):
         return np.array([f"plot {text}" for text in _texts(survey.table[[column]].iloc[:, 0])])
     return np.array([f"row {number}" for number in survey.table.index])

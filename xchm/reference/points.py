@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from xchm.errors import LabelError
+from xchm.bars import notice
+from xchm.errors import LabelError, warn
 from xchm.grid import Bounds, Grid, Window, transformer, window_shape
+from xchm.grid.ground import check_convertible
 from xchm.reference.labels import SIDE, Labels, no_overlap
 from xchm.reference.reading import Reading
 from xchm.reference.units import Gauge, common_units
@@ -58,6 +60,7 @@ def pixel_positions(x: np.ndarray, y: np.ndarray, crs: Any, grid: Grid) -> tuple
     """Fractional rows and columns, far off the grid where the CRS can't show a point."""
     assert grid.crs is not None
     if crs is not None and crs != grid.crs:
+        check_convertible(crs, grid.crs)
         x, y = transformer(crs.to_2d().to_wkt(), grid.crs.to_wkt()).transform(x, y)
     return grid.locate(
         *(np.nan_to_num(axis, nan=1e12, posinf=1e12, neginf=1e12) for axis in (x, y))
@@ -69,11 +72,12 @@ def on_grid(rows: np.ndarray, columns: np.ndarray, grid: Grid) -> np.ndarray:
 
 
 def point_labels(parts: Iterable[Points], grid: Grid, reading: Reading) -> Labels:
-    found, kinds, last = [], set(), None
+    found, kinds, last, total, outside = [], set(), None, 0, 0
     for points in parts:
         if len(points.x):
             last, (rows, columns) = points, pixel_positions(points.x, points.y, points.crs, grid)
             inside = on_grid(rows, columns, grid)
+            total, outside = total + len(inside), outside + int((~inside).sum())
             if inside.any():
                 kinds.add((points.gauge.units, points.rh))
                 values = points.gauge(points.values[inside])
@@ -85,6 +89,10 @@ def point_labels(parts: Iterable[Points], grid: Grid, reading: Reading) -> Label
         raise no_overlap(last.bounds, last.crs or grid.crs, grid, _hint(last, grid))
     if len(metrics := {rh for _, rh in kinds if rh is not None}) > 1:
         raise LabelError(f"The tables mix GEDI's heights {sorted(metrics)}. Pick one with rh=.")
+    if outside:
+        notice(f"{outside:,} of the reference's {total:,} points lie outside the cube.")
+    if impossible := total - outside - sum(map(len, found)):
+        warn(f"{impossible:,} of {total:,} points have impossible values, and are left out.")
     groups = pd.concat(found).groupby(level=[0, 1])
     pixels = groups.mean() if reading.quantile is None else groups.quantile(reading.quantile)
     rows, columns = (pixels.index.get_level_values(level).to_numpy() for level in (0, 1))

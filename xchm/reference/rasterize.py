@@ -13,7 +13,7 @@ from xchm.reference.labels import Labels
 from xchm.reference.opening import Reference, open_labels
 from xchm.reference.reading import Reading
 
-KEYWORDS = frozenset(field.name for field in fields(Reading))
+KEYWORDS = frozenset(field.name for field in fields(Reading)) - {"as_stated"}
 
 
 def rasterize(

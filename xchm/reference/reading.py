@@ -1,19 +1,22 @@
 """How a reference becomes labels."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
 from xchm.errors import LabelError
-from xchm.names import check_target_name
+from xchm.names import check_target_name, is_height
 
 _RANGES = {"ceiling": (-1e30, 1e30), "cell": (0.1, 100), "sensitivity": (0, 1), "slack": (0, 50)}
 
 
 @dataclass(frozen=True)
 class Reading:
-    """The keywords of `rasterize`, which documents them."""
+    """The keywords of `rasterize`, which documents them.
+
+    ``as_stated`` is no keyword. It keeps the values in their own units, whatever the target's name.
+    """
 
     target: str = "height"
     units: str | None = None
@@ -28,6 +31,7 @@ class Reading:
     power_beams: bool = False
     night: bool = False
     slack: float | None = None
+    as_stated: bool = False
 
     def __post_init__(self) -> None:
         check_target_name(self.target)
@@ -46,6 +50,14 @@ class Reading:
             raise LabelError(f"rh= must be a whole number from 0 to 100; got {self.rh!r}.")
         if self.crs is not None:
             self.crs_or(None)
+
+    @property
+    def is_height(self) -> bool:
+        return self.target == "height" or (is_height(self.target) and not self.as_stated)
+
+    def for_target_in(self, units: str | None) -> Reading:
+        """Read for a model or a map that exists. Its canopy_height may be in centimetres."""
+        return replace(self, as_stated=units != "m")
 
     @property
     def quantile(self) -> float | None:

@@ -1,25 +1,34 @@
 """Points from a table or a vector file."""
 
 import os
-from dataclasses import dataclass
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from xchm.errors import LabelError
-from xchm.files import public_name, user_path
-from xchm.grid.vectors import read_vector
+from xchm.bars import notice
+from xchm.errors import LabelError, some, warn
+from xchm.files import public_name, suffix_of, user_path
+from xchm.grid import Grid
+from xchm.grid.vectors import PARQUET, VECTORS, read_parquet, read_vector
 from xchm.logs import redact
-from xchm.reference import columns
-from xchm.reference.gedi import BEAMS, FILTERS, good_shots
+from xchm.reference import columns, gedi
+from xchm.reference.notation import decimal_degrees, is_unit, split_units
 from xchm.reference.points import Points
+from xchm.reference.projections import rows_by_crs
 from xchm.reference.reading import Reading
-from xchm.reference.tables import SHEETS, TEXTS, read_tables, to_numbers
-from xchm.reference.units import Gauge
+from xchm.reference.tables import SHEETS, TEXTS, is_missing, read_tables, refuse_cells, to_numbers
+from xchm.reference.units import TALLEST_TREE, Gauge, metres_in
 
-VECTORS = (".gpkg", ".geojson", ".json", ".shp", ".fgb", ".kml", ".gml", ".gdb", ".zip")
 _NO_POSITION = "Name two columns lon and lat, x and y, or easting and northing."
+_TOTAL = re.compile(r"\b(total|sum|summe|mean|average|avg|mittel|moyenne|count)", re.IGNORECASE)
+_TALLEST_USUAL_MEDIAN = 50  # In metres. Few forests are so tall, but many are in feet.
+
+
+type Measured = tuple[np.ndarray, str | None]  # Numbers, and their units if the table says.
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,14 +40,15 @@ class Survey:
     crs: Any
 
     @classmethod
-    def open(cls, source: Any, reading: Reading, keep_unplaced: bool = False) -> Survey:
+    def open(cls, source: Any, reading: Reading) -> Survey:
         table = source if isinstance(source, pd.DataFrame) else _open(source, reading.layer)
         if not len(table):
             raise LabelError("The reference's table has no rows. Check the file or the selection.")
         table = table if table.index.is_unique else table.reset_index(drop=True)
         shapes = getattr(table, "active_geometry_name", None)
         crs = reading.crs_or(table.crs if shapes else None)
-        table = pd.DataFrame(table).rename(columns=str)
+        facts, table = table.attrs, pd.DataFrame(table).rename(columns=str)
+        table.attrs = dict(facts)
         names, projected = list(table.columns), bool(crs and crs.is_projected)
         position = [shapes] if shapes else columns.position_columns(names, projected)
         if not position:
@@ -46,39 +56,110 @@ class Survey:
         if twice := [n for n in position if names.count(n) > 1]:
             raise LabelError(f"The reference has two columns named {twice[0]!r}. Rename one.")
         if len(position) == 2:
-            # A total or a note under the table has no number where the position is.
-            x, y = (table[n].astype(str).str.match(r"\W*\d") for n in position)
-            table = table[x | y | (keep_unplaced & (x | y)[::-1].cummax()[::-1])]
+            table = _without_notes(_with_units_row(table, position), position)
         return cls(table, position, crs)
 
     @property
     def others(self) -> list[str]:
         return [name for name in self.table.columns if name not in self.position]
 
-    def points(self, name: str) -> list[np.ndarray]:
-        """x, y and the column's numbers."""
+    def points(self, name: str, reading: Reading) -> tuple[Any, Any, np.ndarray, Gauge]:
+        """Give x, y, the column's numbers, and what converts those."""
         import shapely
 
-        if len(self.position) == 2:
-            return to_numbers(self.table[[*self.position, name]])
-        shapes, values = self.shapes([name])
-        if (several := shapely.get_num_coordinates(shapes) > 1).any():
-            raise LabelError(
-                f"The reference holds a {shapes[several][0].geom_type}, and labels need single "
-                "points. For plots of about a pixel, pass table.set_geometry(table.centroid)."
-            )
-        return [*shapely.bounds(shapes).T[:2], *values]
+        place, [(values, units)] = self._read({name: reading})
+        if len(place) == 1:
+            if (several := shapely.get_num_coordinates(place[0]) > 1).any():
+                raise LabelError(
+                    f"The reference holds a {place[0][several][0].geom_type}, and labels need "
+                    "single points. For plots of about a pixel, pass "
+                    "table.set_geometry(table.centroid)."
+                )
+            place = list(shapely.bounds(place[0]).T[:2])
+        x, y = place
+        gauge = Gauge.of(units, reading, self.crs)
+        if reading.is_height and not (units or reading.units or gedi.percentiles([name])):
+            self._refuse_feet(name, gauge.without_codes(values, quiet=True))
+        return x, y, values, gauge
 
-    def shapes(self, names: list[str]) -> tuple[np.ndarray, list[np.ndarray]]:
-        """With the columns' numbers. They are read together, as they share their decimal mark."""
+    def shapes(self, wanted: Mapping[str, Reading]) -> tuple[np.ndarray, list[Measured]]:
+        """Give the shapes, and the numbers and the units of each column that is wanted."""
         import shapely
 
-        if len(self.position) == 1:
-            return _parse(self.table[self.position[0]]), to_numbers(self.table[names])
-        x, y, *values = to_numbers(self.table[[*self.position, *names]])
-        return np.where(
-            np.isfinite(x + y), shapely.points(*np.nan_to_num([x, y])), np.array(None)
-        ), values
+        place, measured = self._read(wanted)
+        if len(place) == 1:
+            return place[0], measured
+        points = shapely.points(*np.nan_to_num(place))
+        return np.where(np.isfinite(place).all(0), points, np.array(None)), measured
+
+    def _read(self, wanted: Mapping[str, Reading]) -> tuple[list[np.ndarray], list[Measured]]:
+        """All numbers are read together, as they share their decimal mark."""
+        axes = self.position if len(self.position) == 2 else []
+        cells, units = self.table[[*axes, *wanted]].copy(), {}
+        if cells.shape[1] > len(axes) + len(wanted):
+            raise LabelError(f"The reference has two columns named {some(wanted)}. Rename one.")
+        for name, sides in zip(axes, ("EW", "NS"), strict=False):
+            angles = decimal_degrees(cells[name], sides, columns.is_longitude(axes[0]))
+            cells[name] = split_units(angles)[0]
+        for name in wanted:
+            cells[name], units[name] = split_units(cells[name])
+        small = axes * columns.is_longitude(self.position[0])
+        for name, reading in wanted.items():
+            stated = reading.units or columns.units_of(name) or "m"
+            small += [name] * (reading.is_height and (metres_in(stated) or 0) > 0.05)
+        numbers = to_numbers(cells, small)
+        place = numbers[:2] if axes else [_parse(self.table[self.position[0]])]
+        return place, [
+            self._in_one_unit(name, values, units[name], wanted[name])
+            for name, values in zip(wanted, numbers[len(axes) :], strict=True)
+        ]
+
+    def _in_one_unit(
+        self, name: str, values: np.ndarray, typed: pd.Series, reading: Reading
+    ) -> Measured:
+        """A cell's own units come first, then its row's, then the header's."""
+        header = columns.stated_units(name, self.others)
+        if column := columns.units_column(name, self.others):
+            listed = self.table[column].dropna().astype(str).str.strip()
+            listed = listed[listed != ""]
+            # A bare "unit" may as well be a unit of management.
+            is_length = all(metres_in(unit) for unit in listed.unique())
+            if (
+                is_length
+                if reading.is_height
+                else not is_length and all(map(is_unit, listed.unique()))
+            ):
+                typed = typed.combine_first(listed)
+        if typed.empty:
+            return values, header
+        units, known = typed.reindex(self.table.index), np.isfinite(values)
+        distinct = typed.unique().tolist()
+        fallback = header or reading.units
+        if fallback is None and len(distinct) == 1 and metres_in(distinct[0]) in (None, 1):
+            fallback = distinct[0]
+        units = units if fallback is None else units.fillna(fallback)
+        cells = self.table[name]
+        refuse_cells(cells[known & units.isna()], "without the units that others have. Add them")
+        sizes = units.map({unit: metres_in(unit) for unit in units.dropna().unique()}).astype(float)
+        if units[known].nunique() <= 1 and not (reading.is_height and sizes.notna().any()):
+            return values, distinct[0]
+        refuse_cells(cells[known & sizes.isna()], "in other units than the rest. Convert it")
+        # units= may still name the cells that had none, so the result is given in those units.
+        common = fallback if fallback and metres_in(fallback) else "m"
+        return values * sizes.to_numpy() / (metres_in(common) or 1), common
+
+    def _refuse_feet(self, name: str, heights: np.ndarray) -> None:
+        heights = heights[np.isfinite(heights)]
+        if imperial := columns.imperial_columns(self.others):
+            sign = f"the column {imperial[0]!r} is in imperial units"
+        elif len(heights) and _TALLEST_USUAL_MEDIAN < np.median(heights) <= TALLEST_TREE:
+            sign = f"half of its values are over {_TALLEST_USUAL_MEDIAN}"
+        else:
+            return
+        raise LabelError(
+            f"The column {name!r} states no units, and may be in feet: {sign}. Pass units='ft' or "
+            "units='m'."
+        )
 
     def crs_of(self, x: np.ndarray, y: np.ndarray) -> Any:
         from pyproj import CRS
@@ -87,40 +168,115 @@ class Survey:
         return self.crs or (CRS(4326) if in_degrees else None)
 
 
-def read_points(source: Any, reading: Reading) -> Points:
+def _has_number(column: pd.Series) -> pd.Series:
+    if pd.api.types.is_numeric_dtype(column):
+        return column.notna()
+    return column.astype(str).str.match(r"\W*[NSEWnsew]?\W*\d", na=False)
+
+
+def _with_units_row(table: pd.DataFrame, position: list[str]) -> pd.DataFrame:
+    """Move the units in a second header row into the columns' names."""
+    if any(_has_number(table[name][:1]).any() for name in position):
+        return table
+    cells = [str(cell).strip(" ()[]") for cell in table.iloc[0]]
+    names = [
+        f"{name} ({cell})" if is_unit(cell) and name not in position else name
+        for name, cell in zip(table.columns, cells, strict=True)
+    ]
+    return table if names == list(table.columns) else table[1:].set_axis(names, axis=1)
+
+
+def _without_notes(table: pd.DataFrame, position: list[str]) -> pd.DataFrame:
+    """Drop titles, totals and notes. Rows that only lack their position stay, and are reported."""
+    x, y = (_has_number(table[name]) for name in position)
+    if (placed := (x | y).to_numpy()).all():
+        return table
+    others = [[c for c in row if not is_missing(c)] for row in table[~placed].to_numpy().tolist()]
+    blank = table.loc[~placed, position].map(is_missing).all(axis=1).tolist()
+    kept = placed.copy()
+    kept[~placed] = [
+        has_no_text
+        and any(re.fullmatch(r"\W*\d.{0,20}", str(cell)) for cell in row)
+        and not any(isinstance(cell, str) and _TOTAL.search(cell) for cell in row)
+        for row, has_no_text in zip(others, blank, strict=True)
+    ]
+    if notes := [n for n, row in zip(table.index[~placed], others, strict=True) if row]:
+        notes = table.index[~kept].intersection(notes).tolist()
+    if notes:
+        notice(f"These rows are taken for totals or notes, and are not used: {some(notes)}.")
+    return table[kept]
+
+
+def read_points(source: Any, reading: Reading, grid: Grid | None) -> Iterator[Points]:
     survey = Survey.open(source, reading)
-    name = columns.value_column(survey.table.drop(columns=survey.position), reading)
-    x, y, values = survey.points(name)
+    wanted = gedi.DEFAULT_RH if reading.rh is None else int(reading.rh)
+    survey = replace(survey, table=gedi.with_profile_height(survey.table, wanted))
+    heights = gedi.percentiles(survey.others)
+    choices = [name for name, rh in heights.items() if rh == wanted] or list(heights)
+    name = columns.value_column(survey.others, reading, choices)
+    if (rh := heights.get(name)) is not None and reading.rh not in (None, rh):
+        raise LabelError(f"rh{reading.rh} is wanted, and the table has {name}. Pass its rh=.")
+    x, y, values, gauge = survey.points(name, reading)
+    good = gedi.good_rows(survey.table, reading, rh is not None)
+    values = np.where(good, values, np.nan)
+    if rh is None:
+        values = gauge.without_codes(values)
+    x, y = _with_plot_positions(survey, x, y, np.isfinite(values))
     good = np.isfinite(x) & np.isfinite(y) & np.isfinite(values)
-    if (rh := columns.relative_height(name)) is not None:
-        flags = survey.table[[n for n in survey.others if n.lower() in FILTERS]]
-        flags = flags.rename(columns=str.lower)
-        flags = flags.map(lambda cell: int(cell[4:], 2) if cell in BEAMS else cell)
-        good &= good_shots(dict(zip(flags.columns, to_numbers(flags), strict=True)), reading)
-    crs = survey.crs_of(x[good], y[good])
-    gauge = Gauge.of(columns.units_of(name), reading, crs)
-    return Points(x[good], y[good], values[good], crs, gauge, rh)
+    crs, groups = survey.crs_of(x[good], y[good]), None
+    column = columns.crs_column(survey.others)
+    if column and len(survey.position) == 2 and not (crs and crs.is_geographic):
+        groups = rows_by_crs(survey.table[column][good], crs, grid)
+    for rows, system in groups or [(np.ones(good.sum(), bool), crs)]:
+        yield Points(x[good][rows], y[good][rows], values[good][rows], system, gauge, rh)
+
+
+def _with_plot_positions(
+    survey: Survey, x: np.ndarray, y: np.ndarray, measured: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Give a row without a position that of its plot, and report those that still have none."""
+    unplaced = ~np.isfinite(x + y)
+    if not (measured & unplaced).any():
+        return x, y
+    rows = survey.table.index
+    if column := columns.id_column(survey.others):
+        ids = survey.table[[column]].iloc[:, 0]
+        ids = pd.Series([None if is_missing(c) else str(c).strip() for c in ids.tolist()])
+        last_placed = np.flatnonzero(~unplaced).max(initial=0)
+        nameless = measured & unplaced & ids.isna().to_numpy()
+        if nameless[:last_placed].any():
+            raise LabelError(
+                f"Rows {some(rows[nameless])} have a value, but no position and no {column}. If "
+                "they belong to the plot above, as with merged cells, repeat its name in each row."
+            )
+        places = pd.DataFrame({"id": ids, "x": x, "y": y}).dropna().drop_duplicates()
+        places = places.drop_duplicates("id", keep=False).set_index("id").reindex(ids)
+        x, y = np.where(unplaced, places["x"], x), np.where(unplaced, places["y"], y)
+    if (lost := measured & ~np.isfinite(x + y)).any():
+        warn(f"These rows have a value but no position, and are left out: {some(rows[lost])}.")
+    return x, y
 
 
 def _open(source: Any, layer: str | None) -> pd.DataFrame:
     path = user_path(source) if isinstance(source, str | os.PathLike) else ""
-    if path.lower().endswith(VECTORS):
+    name, suffix = public_name(path), suffix_of(path)
+    if suffix in (*VECTORS, ".zip"):
         try:
-            return read_vector(path, layer)
+            return read_parquet(path) if suffix in PARQUET else read_vector(path, layer)
         except ValueError as error:
-            raise LabelError(f"{public_name(path)} {redact(error)}") from None
-    if not path.lower().endswith(SHEETS + TEXTS):
+            raise LabelError(f"{name} {redact(error)}") from None
+    if suffix not in SHEETS + TEXTS:
         raise LabelError(
-            f"Got {public_name(path) or type(source).__name__} for a table. Pass a DataFrame, or "
-            f"a file that ends in {', '.join(TEXTS + SHEETS + VECTORS)}."
+            f"Got {name or type(source).__name__} for a table. Pass a DataFrame, or a file that "
+            f"ends in {', '.join(TEXTS + SHEETS + VECTORS)}."
         )
     tables = read_tables(path, lambda names: bool(columns.position_columns(names)))
     if not tables:
-        raise LabelError(f"{path} has no header with a position in its first rows. {_NO_POSITION}")
+        raise LabelError(f"{name} has no header with a position in its first rows. {_NO_POSITION}")
     if layer is None and len(tables) == 1:
         return next(iter(tables.values()))
     if layer not in tables:
-        raise LabelError(f"{path} has points on the sheets {list(tables)}. Pick one with layer=.")
+        raise LabelError(f"{name} has points on the sheets {list(tables)}. Pick one with layer=.")
     return tables[layer]
 
 

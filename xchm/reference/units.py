@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from xchm.errors import LabelError
+from xchm.errors import LabelError, warn
 from xchm.reference.reading import Reading
 
 _LENGTHS = {
@@ -20,8 +20,13 @@ _LENGTHS = {
 }
 # Untagged nodata such as -9999 and ±3.4e38 would otherwise be averaged in.
 _LOWEST, _HIGHEST = -999, 1e30
-_LOWEST_CANOPY, _TALLEST_TREE = -10, 120
+_LOWEST_CANOPY, TALLEST_TREE = -10, 120
 _STRAY_SHARE, _STRAY_COUNT = 0.01, 4
+_LOWEST_CODE, _MOST_CODES = 99, 8
+_NINES = 999, 9999, 99999, 999999
+_LARGE_CODES = *_NINES, 32767, 65534, 65535
+_NEVER_NEGATIVE = re.compile("biomass|agb|volume|stock|carbon|cover|basal|density", re.IGNORECASE)
+COVARIATE = "covariate"  # The target of rasters that are no labels, such as a DEM.
 
 
 def metres_in(units: str | None) -> float | None:
@@ -50,7 +55,7 @@ class Gauge:
     @classmethod
     def of(cls, declared: str | None, reading: Reading, crs: Any = None) -> Gauge:
         """``units=``, else what the reference declares, else metres. Heights become metres."""
-        if reading.target != "height":
+        if not reading.is_height:
             return cls(reading.units or declared, 1.0, reading)
         asks_for_metres = metres_in(reading.units) == 1 and metres_in(declared)
         stated = declared if asks_for_metres else reading.units or declared
@@ -66,12 +71,29 @@ class Gauge:
             )
         return cls("m", factor, reading)
 
+    def without_codes(self, raw: np.ndarray, quiet: bool = False) -> np.ndarray:
+        """Put NaN in place of the numbers that stand for water, snow or no data, and say so."""
+        if self.reading.target == COVARIATE:
+            return raw
+        raw = measured(raw)
+        if self.reading.is_height:
+            codes = _height_codes(raw, self.factor)
+        else:
+            codes = _missing_codes(raw, bool(_NEVER_NEGATIVE.search(self.reading.target)))
+        if codes and not quiet:
+            warn(
+                f"The reference holds {', '.join(f'{code:g}' for code in codes)}, which can't be "
+                f"its {self.reading.target}. xchm takes that for a code, as for water, snow or no "
+                "data, and gives no label there."
+            )
+        return np.where(np.isin(raw, codes), np.nan, raw) if codes else raw
+
     def __call__(self, raw: np.ndarray) -> np.ndarray:
         """NaN for nodata and the odd impossible height. Many of those are refused."""
         values = (measured(raw) * self.factor).astype(np.float32)
-        if self.reading.target != "height":
+        if not self.reading.is_height:
             return values
-        impossible = (values < _LOWEST_CANOPY) | (values > _TALLEST_TREE)
+        impossible = (values < _LOWEST_CANOPY) | (values > TALLEST_TREE)
         share = _STRAY_SHARE if self.reading.ceiling is None else 0.25
         known = np.count_nonzero(np.isfinite(values))
         if np.count_nonzero(impossible) > max(share * known, min(_STRAY_COUNT, known / 2)):
@@ -83,6 +105,39 @@ class Gauge:
             )
         values[impossible] = np.nan
         return values
+
+
+def _whole(values: np.ndarray) -> list[float]:
+    return np.unique(values[values == np.rint(values)]).tolist()
+
+
+def _height_codes(raw: np.ndarray, factor: float) -> list[float]:
+    """Codes are a few whole numbers that lie apart from the heights, as GLAD's 101 to 103 do.
+
+    Elevations and centimetres leave no such gap. They stay, so that they are refused.
+    """
+    below = _whole(raw[raw * factor <= -0.3])
+    if factor != 1:  # In small units, a negative whole number may be noise around the ground.
+        below = [code for code in below if code in (-9, -99) and factor > 0.3]
+    near = raw[raw * factor >= _LOWEST_CODE - 9]
+    above = _whole(near)
+    if above and (above[0] * factor < _LOWEST_CODE or len(np.unique(near)) > 4 * _MOST_CODES):
+        above = []
+    if any(code > 255 and code not in _LARGE_CODES for code in above):
+        above = []
+    return [code for codes in (below, above) if len(codes) <= _MOST_CODES for code in codes]
+
+
+def _missing_codes(raw: np.ndarray, never_negative: bool) -> list[float]:
+    negative = raw[raw < 0]
+    codes = _whole(negative)
+    if not (len(codes) <= 3 if never_negative else np.isin(negative, (-9, -99)).all()):
+        codes = [code for code in codes if code == -99 and never_negative]
+    high = np.isin(raw, _NINES) if np.fmax.reduce(raw, None, initial=0) >= _NINES[0] else None
+    if high is not None and high.any():
+        others = np.fmax.reduce(raw[~high], initial=0)
+        codes += [code for code in _whole(raw[high]) if code > 3 * others > 0]
+    return codes
 
 
 def measured(raw: np.ndarray) -> np.ndarray:

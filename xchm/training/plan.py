@@ -57,7 +57,9 @@ def reading_for(init: Model | None, keywords: dict[str, Any]) -> Reading:
     """Unless told otherwise, a model's target keeps its definition."""
     given = {name: value for name, value in keywords.items() if value is not None}
     same = init and given.get("target", init.spec.target.name) == init.spec.target.name
-    return Reading(**init.spec.target.reading | given if init and same else given)
+    if not (init and same):
+        return Reading(**given)
+    return Reading(**init.spec.target.reading | given).for_target_in(init.spec.target.units)
 
 
 def plan_sites(

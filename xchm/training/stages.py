@@ -10,6 +10,7 @@ from msgspec import json
 
 from xchm.imagery.slots import Slot
 from xchm.model import Model, Spec, Target
+from xchm.names import is_height
 from xchm.networks.architectures import NETWORKS
 from xchm.reference.reading import Reading
 from xchm.reference.units import common_units
@@ -102,7 +103,7 @@ class Stages:
     def _target(self, facts: Statistics) -> Target:
         reading, labels = self.reading, [site.labels for site in self.sites]
         name, units = reading.target, common_units(found.units for found in labels)
-        mean, std, floor = facts.mean, facts.std, name == "height" or facts.lowest >= 0
+        mean, std, floor = facts.mean, facts.std, is_height(name) or facts.lowest >= 0
         old = self.design.init and self.design.init.spec.target
         if old and old.name == name and units in (None, old.units):
             units, mean, std, floor = old.units, old.mean, old.std, floor and old.non_negative

@@ -12,6 +12,7 @@ from xchm.errors import CubeError
 from xchm.files import public_name, user_path
 from xchm.grid import TILE, Grid, Window, located
 from xchm.grid.ground import pixel_metres
+from xchm.grid.masks import FileMask, file_mask
 from xchm.imagery.metadata import SIMULATED
 from xchm.imagery.ortho.bands import HOW, name_bands
 from xchm.imagery.sources import is_lazy_file, layer_tokens, sliceable
@@ -33,6 +34,7 @@ class Photo:
     name: str
     nodata: float | None
     simulated: bool
+    mask: FileMask | None = None
     full: float = 1.0
     brightness: float = 0.0  # Of a sample: its 99th percentile, as a share of ``full``.
 
@@ -49,8 +51,12 @@ class Photo:
         try:
             with small_gdal_cache(64):
                 if (source := sliceable(self.layer)) is None:
-                    return self.layer.data[:, *window].compute(scheduler="synchronous")
-                return np.asarray(source[:, *window])
+                    values = self.layer.data[:, *window].compute(scheduler="synchronous")
+                else:
+                    values = np.asarray(source[:, *window])
+                if self.mask:  # Pure black counts as missing.
+                    return np.where(self.mask.hidden(self.grid[window]), 0, values)
+                return values
         except OSError as error:
             raise CubeError(f"Part of {self.name} can't be read. Copy the file again.") from error
 
@@ -78,6 +84,7 @@ def open_photo(source: Any, bands: Sequence[str] | None) -> Photo:
     name = public_name(image.encoding.get("source", "the orthophoto"))
     simulated = bool(image.attrs.get(SIMULATED))
     image, grid, _ = located(image, "orthophoto", CubeError)
+    mask = file_mask(image, grid)
     if isinstance(image, xr.Dataset):
         image = _stacked(image)
     image = image.squeeze([d for d in image.dims if d not in ("y", "x") and image.sizes[d] == 1])
@@ -91,7 +98,8 @@ def open_photo(source: Any, bands: Sequence[str] | None) -> Photo:
     tags = image.encoding | image.attrs
     nodata = tags.get("_FillValue", tags.get("nodata"))
     nodata = None if nodata is None or np.isnan(nodata) else float(nodata)
-    photo = Photo(image.variable, grid, name_bands(image, bands, name), name, nodata, simulated)
+    names = name_bands(image, bands, name)
+    photo = Photo(image.variable, grid, names, name, nodata, simulated, mask)
     return _with_scale(photo, np.dtype(tags.get("rasterio_dtype", image.dtype)), bands is not None)
 
 
@@ -109,14 +117,10 @@ def _stacked(image: xr.Dataset) -> xr.DataArray:
 
 
 def _open(path: str | os.PathLike[str]) -> Any:
-    import rasterio
     import rioxarray
-    from rasterio.enums import MaskFlags
 
     try:
-        with rasterio.open(path := user_path(path)) as file:
-            has_mask = file.mask_flag_enums[0] == [MaskFlags.per_dataset]  # As beside JPEG.
-        return rioxarray.open_rasterio(path, masked=has_mask, cache=False, lock=False)
+        return rioxarray.open_rasterio(user_path(path), cache=False, lock=False)
     except OSError:
         raise CubeError(
             f"Can't open {public_name(path)} as a raster. Check that it exists and that GDAL can "

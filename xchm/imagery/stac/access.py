@@ -63,7 +63,7 @@ class Access:
 
     def gone(self, hrefs: Mapping[str, str]) -> list[str]:
         """Name those of an item's layers whose file is absent or empty. No pixels are read."""
-        if all(map(providers.is_copernicus, hrefs.values())):
+        if len(hrefs) > 1 and all(map(providers.is_copernicus, hrefs.values())):
             # Its requests are rationed, and one listing answers for all of a product's files.
             folder = "s3://" + posixpath.commonpath(href.split("://")[1] for href in hrefs.values())
             sizes = self._from_store(folder, lambda store, path: store.du(path, total=False))

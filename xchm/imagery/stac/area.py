@@ -12,7 +12,7 @@ import shapely
 from xchm.errors import XchmError
 from xchm.files import public_name, user_path
 from xchm.grid import Bounds, transformer
-from xchm.grid.vectors import read_vector
+from xchm.grid.vectors import geojson_crs, read_vector
 from xchm.logs import redact
 
 LONLAT = "EPSG:4326"
@@ -94,7 +94,7 @@ def _from_geometry(geometry: Any) -> Area:
     name = "geometry="
     if isinstance(geometry, str | os.PathLike):
         name, geometry = public_name(geometry), _read_vector(geometry)
-    crs = getattr(geometry, "crs", LONLAT)
+    crs = getattr(geometry, "crs", geojson_crs(geometry) or LONLAT)
     if crs is None:
         raise XchmError(f"{name} has no CRS. Add its .prj file, or use geopandas' .set_crs().")
     parts = [part for part in _shapes(geometry) if part is not None and not part.is_empty]
