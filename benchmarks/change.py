@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 
 import xchm
+from benchmarks.sizes import SHORT_FIT, sized
 
-SIZE, DATES, PAIRS = 256, 12, 3
+SIZE, DATES, PAIRS = sized((256, 12, 3), (64, 4, 1))
 FOREST = 5  # Metres.
 
 
@@ -18,11 +19,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--architecture", default="convlstm")
     cube, height = xchm.sample.forest(SIZE, DATES, seed=0)
-    model = cube.chm.fit(height, **vars(parser.parse_args()))
+    model = cube.chm.fit(height, **vars(parser.parse_args()), **SHORT_FIT)
     rows = {}
     for seed in range(1, PAIRS + 1):  # Other landscapes, with a sixth of their 2.6 ha squares cut.
         felled = (
-            np.kron(np.random.default_rng(seed).random((16, 16)) < 1 / 6, np.ones((16, 16))) > 0
+            np.kron(
+                np.random.default_rng(seed).random((SIZE // 16,) * 2) < 1 / 6, np.ones((16, 16))
+            )
+            > 0
         )
         before, truth = xchm.sample.forest(SIZE, DATES, seed, year=2020 + seed)
         after, _ = xchm.sample.forest(SIZE, DATES, seed, year=2021 + seed, felled=felled)

@@ -3,6 +3,8 @@
     python -m benchmarks.cuda [check] [train] [predict] [compile]
 
 The imagery is simulated, and the members are trained on it here. A failed check ends the run.
+A tiny run without a GPU uses the CPU and Triton's interpreter. It checks no recovery from a lack
+of memory, and no learning.
 """
 
 import copy
@@ -30,24 +32,34 @@ from benchmarks.networks import (
     trained,
     training_steps,
 )
-from xchm.networks.architectures import NETWORKS, build_ensemble, fused_engine, trainable
+from benchmarks.sizes import TINY, sized
+from xchm.networks.architectures import NETWORKS, fused_engine, gpu_ensemble, trainable
 from xchm.networks.feeding import Feeder
 from xchm.networks.plain import Plain
 from xchm.networks.scaling import standardise
 
-GPU = torch.device("cuda", 0)
-TILE, HALO = 512, 8
+ON_CPU = TINY and not torch.cuda.is_available()
+GPU = torch.device("cpu") if ON_CPU else torch.device("cuda", 0)
+TILE, HALO = sized((512, 8), (16, 2))
+SIDE, STEPS, MATRIX = sized((256, 150, 8192), (16, 2, 64))
 KEEP = (slice(HALO, HALO + TILE),) * 2
 SHAPES = [(5, 13, 70, 131), (3, 12, 33, 16), (4, 4, 9, 14), (6, 10, 1, 1), (2, 1, 1, 40)]
+SHAPES = sized(SHAPES, [(2, 4, 3, 5)])
 
 
 @cache
 def members(architecture):
-    return [trained(architecture, seed, 150, GPU) for seed in range(MEMBERS)]
+    return [trained(architecture, seed, STEPS, GPU) for seed in range(MEMBERS)]
+
+
+def build(networks, scaling, device, half):
+    if ON_CPU:
+        return Feeder(Plain(networks, scaling, device, half), device)
+    return gpu_ensemble(networks, scaling, device, half)
 
 
 def ensemble(architecture, half):
-    return build_ensemble(copy.deepcopy(members(architecture)), SCALING, GPU, half)
+    return build(copy.deepcopy(members(architecture)), SCALING, GPU, half)
 
 
 def check():
@@ -56,23 +68,23 @@ def check():
 
     for name in NETWORKS:
         engines = {
-            "exact": (lambda *model: build_ensemble(*model, GPU, False), 1e-4),
+            "exact": (lambda *model: build(*model, GPU, False), 1e-4),
             "plain half": (lambda *model: Feeder(Plain(*model, GPU, True), GPU), 0.01),
             **({} if name == "mean" else {"fused": (fused, 0.002)}),
         }
-        for label, (build, limit) in engines.items():
-            worst = max(check_engine(build, name, shape, limit) for shape in SHAPES)
+        for label, (make, limit) in engines.items():
+            worst = max(check_engine(make, name, shape, limit) for shape in SHAPES)
             print(f"{name}, {label}: largest error {worst:.1e}")
         limit = 0.03 if name == "convlstm" else 1e-3
         worst = max(check_gradients(trainable, name, shape, GPU, limit) for shape in SHAPES)
         print(f"{name}, training: largest error of a gradient {worst:.1e}")
 
-    pixels, days, height = scene(DATES, 256, 256, seed=100)
-    whole = (slice(0, 256),) * 2
+    pixels, days, height = scene(DATES, SIDE, SIDE, seed=100)
+    whole = (slice(0, SIDE),) * 2
     for name in "convlstm", "attention":
         expected = reference(members(name), pixels, days, SCALING, GPU)
         error = np.abs(expected[:, 0].mean(0) - height).mean() / np.abs(height).mean()
-        assert error < 0.5, f"{name} has not learnt: {error:.2f} of the mean's error"
+        assert TINY or error < 0.5, f"{name} has not learnt: {error:.2f} of the mean's error"
         exact, auto = (
             deviations(ensemble(name, half)(pixels, days, whole), expected)
             for half in (False, True)
@@ -85,8 +97,9 @@ def check():
         assert exact.max() <= 0.001
         assert auto.mean() <= 0.02
         assert tail <= 0.15
-    check_recovery()
-    again = trained("convlstm", 0, 150, GPU).gates.weight
+    if not TINY:
+        check_recovery()
+    again = trained("convlstm", 0, STEPS, GPU).gates.weight
     assert torch.equal(again, members("convlstm")[0].gates.weight), "training is not repeatable"
 
 
@@ -113,7 +126,7 @@ def check_recovery():
 def train():
     for name in NETWORKS:
         for preset in "default", "paper":
-            print(training_steps(name, preset, GPU, 5))
+            print(training_steps(name, preset, GPU, sized(5, 1)))
 
 
 @cache
@@ -128,8 +141,8 @@ def our_speed(name, half):
 
 
 def predict():
-    matrix = torch.randn(8192, 8192, device=GPU, dtype=torch.float16)
-    ceiling = 200 * 8192**3 / seconds(lambda: [matrix @ matrix for _ in range(100)], GPU)
+    matrix = torch.randn(MATRIX, MATRIX, device=GPU, dtype=torch.float16)
+    ceiling = 200 * MATRIX**3 / seconds(lambda: [matrix @ matrix for _ in range(100)], GPU)
     print(f"float16 ceiling: {ceiling / 1e12:.0f} TFLOP/s, or {ceiling / FLOP / 1e4:.0f} km²/s")
     for name in NETWORKS:
         auto, exact = our_speed(name, True), our_speed(name, False)
@@ -145,8 +158,8 @@ def compile_():
     def speed(step, dtype, side):
         layout = {"dtype": dtype, "memory_format": torch.channels_last}
         networks = [n.to(**layout) for n in copy.deepcopy(members("convlstm"))]
-        pixels = torch.from_numpy(scene(DATES, 256, 256, 1)[0]).to(GPU)
-        images = standardise(pixels, SCALING)[0].repeat(1, 1, side // 256, side // 256)
+        pixels = torch.from_numpy(scene(DATES, SIDE, SIDE, 1)[0]).to(GPU)
+        images = standardise(pixels, SCALING)[0].repeat(1, 1, side // SIDE, side // SIDE)
         # cuDNN's fastest kernels want a multiple of eight channels.
         images = torch.nn.functional.pad(images, (0, 0, 0, 0, 0, -BANDS % 8)).to(**layout)
         for network in networks:
@@ -167,19 +180,20 @@ def compile_():
     peers = {"eager float32": (step, torch.float32), "eager float16": (step, torch.float16)}
     for mode in "default", "max-autotune-no-cudagraphs":
         peers[f"torch.compile float16, {mode}"] = (
-            torch.compile(step, mode=mode, dynamic=False),
+            torch.compile(step, mode=mode, dynamic=False, disable=ON_CPU),
             torch.float16,
         )
     ours = our_speed("convlstm", True)
     for name, peer in peers.items():
-        best, side = max((speed(*peer, side), side) for side in (256, 512, 1024))
+        best, side = max((speed(*peer, side), side) for side in sized((256, 512, 1024), (SIDE,)))
         print(f"{name}: {best:.0f} km²/s at {side} px; ours, {ours:.0f}, is {ours / best:.2f}×")
 
 
 if __name__ == "__main__":
     parts = {"check": check, "train": train, "predict": predict, "compile": compile_}
     os.environ["XCHM_TRITON"] = "1"
-    print(torch.cuda.get_device_name(), "with PyTorch", torch.__version__)
+    os.environ["TRITON_INTERPRET"] = str(int(ON_CPU))
+    print("No GPU," if ON_CPU else torch.cuda.get_device_name(), "with PyTorch", torch.__version__)
     for part in sys.argv[1:] or parts:
         start = time.perf_counter()
         parts[part]()

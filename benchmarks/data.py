@@ -8,6 +8,7 @@ import rioxarray
 import xarray as xr
 
 import xchm
+from benchmarks.sizes import SHORT_FIT, sized
 
 # Columns to train on and to score on. Choices are made on the last two, never on "test".
 FINLAND = {
@@ -37,6 +38,8 @@ class Finland:
         paths = [folder("finland") / f"site-{name}" for name in sites]
         cubes = [xr.load_dataset(f"{path}.nc").chm.prepare() for path in paths]
         labels = [rioxarray.open_rasterio(f"{p}-biomass.tif", masked=True)[0].load() for p in paths]
+        rows = {"y": sized(slice(None), slice(28))}
+        cubes, labels = ([part.isel(rows) for part in parts] for parts in (cubes, labels))
         return cls(cubes, labels, *FINLAND[split])
 
     def changed(self, change) -> Finland:
@@ -46,7 +49,7 @@ class Finland:
 
     def fit(self, **keywords) -> xchm.Model:
         cubes, labels = ([x.isel(x=self.training) for x in xs] for xs in (self.cubes, self.labels))
-        return xchm.fit(cubes, labels, target="biomass", **keywords)
+        return xchm.fit(cubes, labels, target="biomass", **keywords | SHORT_FIT)
 
     def maps(self, model: xchm.Model) -> list[xr.Dataset]:
         """Of each site's scored columns, with the ``truth`` in it."""

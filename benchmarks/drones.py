@@ -25,15 +25,18 @@ from dask.system import CPU_COUNT
 import xchm
 from benchmarks.data import folder
 from benchmarks.processes import peak_megabytes
+from benchmarks.sizes import sized
 from xchm.networks.dimensions import PLOT_METHODS
 from xchm.training.plots.folds import deal, rotate
 from xchm.training.plots.forest import tuned_forest, walk
 from xchm.training.plots.study import open_study
 
 SITES = {"kootenay": ("kootenayOrtho.tif", 10.0), "soy": ("soy_ortho.tif", 0.6)}
+_MOST_PLOTS = sized(120, 25)
+_SHORT = sized({}, {"max_steps": 1, "unlabelled": 8, "trials": 1})
 
 
-def derived_plots(site, seed=0, most=120):
+def derived_plots(site, seed=0, most=_MOST_PLOTS):
     """The orthophoto's path, its plots' size, and plots drawn from a grid of whole squares."""
     (name, size), place = SITES[site], folder("uav")
 
@@ -105,7 +108,7 @@ def paper_forest(path, size, plots):
 
 
 def accuracy(*methods):
-    for site in SITES:
+    for site in sized(SITES, ["kootenay"]):
         path, size, plots = derived_plots(site)
         print(
             f"{site}, {len(plots)} plots. scikit-image's 40 features: MAE and r",
@@ -113,7 +116,9 @@ def accuracy(*methods):
         )
         for method in methods or PLOT_METHODS:
             start = time.perf_counter()
-            table = xchm.compare_methods(path, plots, targets="height", size=size, methods=method)
+            table = xchm.compare_methods(
+                path, plots, targets="height", size=size, methods=method, **_SHORT
+            )
             scores = table.drop_dims(["split", "other"]).squeeze()
             print(
                 f"  {method}, {time.perf_counter() - start:.0f} s:",
@@ -146,11 +151,11 @@ def _peer_row(path, top, side):
 
 def speed():
     """The peer only extracts features, in one process a core, and has no windows at the edge."""
-    ortho, plots = xchm.sample.meadow(9, pixel=0.003)
+    ortho, plots = xchm.sample.meadow(9, pixel=sized(0.003, 0.03))
     model = ortho.chm.fit_plots(plots, targets=["cover", "height", "biomass"])
     with tempfile.TemporaryDirectory() as work:
         model.save(saved := Path(work, "model.safetensors"))
-        for repeats in 1, 2, 4:
+        for repeats in sized((1, 2, 4), (1,)):
             _write(ortho, repeats, path := Path(work, f"{repeats}.tif"))
             command = [sys.executable, "-m", "benchmarks.drones", "_map", path, saved]
             taken, peak = map(float, subprocess.check_output(command).split())

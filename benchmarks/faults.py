@@ -22,10 +22,12 @@ import xarray as xr
 from distributed import Client
 
 import xchm
+from benchmarks.sizes import sized
 from tests.catalogues import moved, write_season
 from tests.helpers import random_model
 from tests.servers import serving, wait_for
 
+_KILLS, _SIDE = sized((20, 672), (2, 384))
 _MARKS = ".xchm/*/done/*"
 # Each process takes our server for Planetary Computer's, and logs every tile that it starts.
 _HOOKS = """
@@ -48,7 +50,7 @@ pixels._ArchiveReader.__call__ = logged
 
 
 def main(folder, server, stack, on_cluster):
-    items = write_season(folder, (672, 672), dates=8)
+    items = write_season(folder, (_SIDE, _SIDE), dates=8)
     server.pages = [moved(items[i : i + 2], folder, f"{server.url}/files") for i in range(0, 8, 2)]
     cube, store, log = xchm.open_stac(items), folder / "map.zarr", folder / "log"
     random_model(cube, members=3).save(folder / "model")
@@ -69,7 +71,7 @@ def main(folder, server, stack, on_cluster):
         command += ["--scheduler", client.scheduler.address]
 
     generator, finished = random.Random(0), {}
-    for turn in range(20):
+    for turn in range(_KILLS):
         with subprocess.Popen(command) as run, ExitStack() as ending:
             ending.callback(run.kill)
             if turn % 5:  # The others die while they search or begin.
@@ -86,12 +88,12 @@ def main(folder, server, stack, on_cluster):
     xr.testing.assert_equal(xchm.open_map(store), expected)
     starts = [line.split() for line in log.read_text().splitlines()]
     repeated = [tile for tile, at in starts if int(at) > finished.get(tile, float("inf"))]
-    assert len(finished) >= 16
+    assert len(finished) >= _KILLS - len(range(0, _KILLS, 5))
     assert not repeated, repeated
     print(
-        f"Identical map. {len(finished)} of 196 tiles were finished before the last kill, and none "
-        f"was begun again; {len(starts)} were begun in all. {len(server.tokens)} tokens. "
-        f"Answers: {dict(Counter(served.outcome for served in server.log))}"
+        f"Identical map. {len(finished)} of {(_SIDE // 48) ** 2} tiles were finished before the last "
+        f"kill, and none was begun again; {len(starts)} were begun in all. "
+        f"{len(server.tokens)} tokens. Answers: {dict(Counter(served.outcome for served in server.log))}"
     )
 
 

@@ -13,8 +13,9 @@ import xarray as xr
 
 import xchm
 from benchmarks.data import FINLAND, Finland, errors
+from benchmarks.sizes import sized
 
-_DRAWS = 6
+_DRAWS = sized(6, 1)
 
 
 def moved(cube: xr.Dataset, slots: int) -> xr.Dataset:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
+from benchmarks.sizes import sized
 from xchm.networks.architectures import NETWORKS
 from xchm.networks.devices import exclusive
 from xchm.networks.dimensions import convolutions
@@ -14,7 +15,7 @@ from xchm.networks.scaling import standardise
 from xchm.training.recipe import HABITS, Recipe
 from xchm.training.step import Stepper
 
-MEMBERS, DATES, BANDS = 6, 40, 13
+MEMBERS, DATES, BANDS = sized((6, 40, 13), (1, 3, 13))
 SCALING = (7.2,) * BANDS, (0.6,) * BANDS
 # The reference ConvLSTM ensemble's, a pixel.
 FLOP = MEMBERS * sum(

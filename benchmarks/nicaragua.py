@@ -12,6 +12,7 @@ from pyproj import Transformer
 from sklearn.ensemble import RandomForestRegressor
 
 from benchmarks.data import folder
+from benchmarks.sizes import SHORT_FIT, sized
 
 FIRST_TEST_COLUMN = 384
 
@@ -30,11 +31,15 @@ def main() -> None:
         cube[[name for name in cube if name[0] == "B"]].sel(**at).to_dataarray()[:, 0].T.values
     )
     west = column < FIRST_TEST_COLUMN
-    folds = [west & (column // 96 == i) for i in range(4)] if options.tuning else [~west] * 3
+    folds = (
+        [west & (column // 96 == i) for i in range(4)] if options.tuning else [~west] * sized(3, 1)
+    )
     rows = []
     for seed, scored in enumerate(folds):
         training, truth = west & ~scored, shots.rh95[scored]
-        model = cube.chm.fit(shots[training], architecture=options.architecture, seed=seed)
+        model = cube.chm.fit(
+            shots[training], architecture=options.architecture, seed=seed, **SHORT_FIT
+        )
         result = cube.chm.predict(model).compute()
         lower, upper = result.chm.interval(0.9).sel(**at).to_dataarray().values[:, scored]
         forest = RandomForestRegressor(500, min_samples_leaf=3, random_state=seed)

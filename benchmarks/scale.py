@@ -17,8 +17,10 @@ import xarray as xr
 
 import xchm
 from benchmarks.processes import alone
+from benchmarks.sizes import sized
 
 _KINDS = ("open_stac", "open_stac over HTTP", "Zarr", "masked Zarr")
+_TINY = [(48, 48)]
 
 
 def save_inputs(folder, items, members):
@@ -52,10 +54,16 @@ def build_graph(folder):
 
 
 def graph(folder):
+    """Opening asks for one byte of each file, which the server here always has."""
     from tests.catalogues import country_items
+    from tests.servers import serving
 
-    save_inputs(folder, country_items("http://127.0.0.1:9/never-read", 30_000, 40, 3000), 6)
-    print("30,000² px, 40 dates, 3,000 items: {}, peak {} MB".format(*alone(build_graph, folder)))
+    side, dates, count = sized((30_000, 40, 3000), (1200, 4, 20))
+    with serving(folder) as server:
+        server.script = [(206, {"Content-Range": "bytes 0-0/1"}, b"0")] * 2 * 13 * count
+        save_inputs(folder, country_items(server.url, side, dates, count), 6)
+        found, peak = alone(build_graph, folder)
+    print(f"{side:,}² px, {dates} dates, {count:,} items: {found}, peak {peak} MB")
 
 
 def open_part(items, shape):
@@ -103,12 +111,12 @@ def workers(folder):
 
     from benchmarks.imagery import write_archive
 
-    save_inputs(folder, write_archive(folder / "cogs", 512, 6), 3)
+    save_inputs(folder, write_archive(folder / "cogs", *sized((512, 6), (144, 2))), 3)
     result = xchm.open_stac(folder / "items.json").chm.predict(folder / "model", chunks=(128, 256))
     size = {"threads_per_worker": 1, "dashboard_address": None, "host": "127.0.0.1"}
     laps = {1: [], 2: []}
     with LocalCluster(n_workers=1, **size) as one, LocalCluster(n_workers=2, **size) as two:
-        for _, (count, cluster) in product(range(4), enumerate([one, two], 1)):
+        for _, (count, cluster) in product(range(sized(4, 1)), enumerate([one, two], 1)):
             with Client(cluster):
                 start = time.perf_counter()
                 result.chm.to_zarr(folder / "map.zarr", overwrite=True)
@@ -121,7 +129,11 @@ if __name__ == "__main__":
     with TemporaryDirectory() as scratch:
         {
             "graph": graph,
-            "growth": partial(memory, dates=4, shapes=[(1024, 1024), (2560, 4096)], threads=2),
-            "peak": partial(memory, dates=40, shapes=[(512, 2048)], threads=1),
+            "growth": partial(
+                memory, dates=4, shapes=sized([(1024, 1024), (2560, 4096)], _TINY), threads=2
+            ),
+            "peak": partial(
+                memory, dates=sized(40, 2), shapes=sized([(512, 2048)], _TINY), threads=1
+            ),
             "workers": workers,
         }[sys.argv[1]](Path(scratch))

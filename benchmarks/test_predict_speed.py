@@ -1,6 +1,5 @@
 """``predict`` and a training step beside their peers: 6 members, 40 dates, 13 bands.
 
-    ./run pip install -e ".[peers]"
     ./run pytest benchmarks/test_predict_speed.py
 
 The imagery is simulated, and 512 px square unless ``$XCHM_BENCHMARK_SIZE`` says otherwise. The
@@ -21,19 +20,22 @@ from dask.system import CPU_COUNT
 import xchm
 from benchmarks.networks import BANDS, DATES, FLOP, seconds, training_steps
 from benchmarks.peers import FLOATS, PEERS
+from benchmarks.sizes import TINY, sized
 from xchm.networks.cpu.choice import fastest_engine
 from xchm.networks.scaling import standardise
 from xchm.networks.threads import one_thread
 
-SIZE, CPU = int(os.environ.get("XCHM_BENCHMARK_SIZE", 512)), torch.device("cpu")
-TILES = SIZE // 2, SIZE // 4, SIZE // 8
-TRIAL_DATES = 5
+SIZE, CPU = int(os.environ.get("XCHM_BENCHMARK_SIZE", sized(512, 64))), torch.device("cpu")
+TILES = sized((SIZE // 2, SIZE // 4, SIZE // 8), (SIZE // 2,))
+MATRIX = sized(2048, 128)
+TRIAL_DATES = sized(5, 2)
+TRAINING = sized({"max_steps": 100}, {"max_steps": 2, "members": 1})
 
 
 def fitted(architecture, cache):
-    if not (path := cache.mkdir("models") / f"{architecture}.safetensors").exists():
+    if not (path := cache.mkdir("models") / f"{architecture}{'-tiny' * TINY}.safetensors").exists():
         cube, height = xchm.sample.forest(96, DATES, seed=0, level="L1C")
-        cube.chm.fit(height, architecture=architecture, max_steps=100, device="cpu").save(path)
+        cube.chm.fit(height, architecture=architecture, **TRAINING, device="cpu").save(path)
     return xchm.Model.load(path)
 
 
@@ -204,7 +206,7 @@ def test_attention(benchmark, cube, table, cache):
 @pytest.mark.parametrize("precision", FLOATS)
 def test_ceiling(benchmark, table, precision):
     """The reference's arithmetic at the rate of a large matrix product, by the faster library."""
-    matrix, laps = torch.randn(2048, 2048).to(getattr(torch, precision)), []
+    matrix, laps = torch.randn(MATRIX, MATRIX).to(getattr(torch, precision)), []
     libraries = [matrix, matrix.numpy()] if precision == "float32" else [matrix]
 
     def multiply():
@@ -215,7 +217,7 @@ def test_ceiling(benchmark, table, precision):
         return product
 
     assert abs(benchmark.pedantic(multiply, rounds=8)).mean() > 1
-    rate = 2 * 2048**3 / min(laps)
+    rate = 2 * MATRIX**3 / min(laps)
     table.add(f"{precision} ceiling", SIZE**2 * FLOP / rate, how=f"{rate / 1e9:.0f} GFLOP/s")
 
 

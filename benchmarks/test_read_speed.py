@@ -20,14 +20,15 @@ from dask.system import CPU_COUNT
 
 import xchm
 from benchmarks.imagery import L2A, write_archive
+from benchmarks.sizes import sized
 from tests.helpers import NORTH, WEST
 
-SIDE = 3240
+SIDE = sized(3240, 120)
 # Pixels from the corner, pixels a side, dates and bands.
 CASES = {
     "whole files": (0, SIDE, 3, L2A),
-    "across blocks": (702, 1500, 8, L2A),
-    "small area": (900, 240, 24, L2A),
+    "across blocks": (*sized((702, 1500, 8), (12, 60, 2)), L2A),
+    "small area": (*sized((900, 240, 24), (30, 12, 2)), L2A),
     "10 m bands only": (0, SIDE, 4, ["B02", "B03", "B04", "B08"]),
 }
 
@@ -36,7 +37,7 @@ CASES = {
 def archive(tmp_path_factory):
     xchm.set_options(progress=False)
     odc.stac.configure_rio(GDAL_DISABLE_READDIR_ON_OPEN="EMPTY_DIR")
-    return write_archive(tmp_path_factory.mktemp("cogs"), SIDE, 24)
+    return write_archive(tmp_path_factory.mktemp("cogs"), SIDE, sized(24, 4))
 
 
 def with_odc(items, bands, bounds, chunk):
@@ -53,7 +54,7 @@ def with_stackstac(items, bands, bounds, chunk):
 
 def best_of(rounds, run):
     laps = []
-    for _ in range(rounds):
+    for _ in range(sized(rounds, 1)):
         start = time.perf_counter()
         run()
         laps.append(time.perf_counter() - start)

@@ -6,6 +6,7 @@ python -m benchmarks.unfamiliar
 import xarray as xr
 
 from benchmarks.data import Finland, folder
+from benchmarks.sizes import sized
 
 # The flag doesn't depend on the networks.
 UNTRAINED = {"architecture": "attention", "members": 1, "max_steps": 1}
@@ -21,7 +22,7 @@ def main() -> None:
     (path,) = folder("romania").glob("*.nc")
     cube = xr.load_dataset(path).chm.prepare().sel(time=slice("2017", "2020"))
     anything = (cube.x - cube.x[0] + 0 * cube.y).T / 100
-    for year in range(2017, 2021):
+    for year in range(2017, sized(2021, 2018)):
         model = cube.sel(time=str(year)).chm.fit(anything, **UNTRAINED)
         shares = cube.chm.predict(model, period="year").chm.summary().unfamiliar
         print(f"Romania in {year}, on each year:", *(f"{share:.0%}" for share in shares))

@@ -25,8 +25,9 @@ import xarray as xr
 
 import xchm
 from benchmarks.processes import alone, peak_megabytes
+from benchmarks.sizes import TINY, sized
 
-SIDES = {"cube": (100, 501, 1584), "map": (100, 1201, 3798)}
+SIDES = {"cube": sized((100, 501, 1584), (100,)), "map": sized((100, 1201, 3798), (100,))}
 MODEL, SIX = "attention.safetensors", "convlstm.safetensors"
 QUICK = {"architecture": "attention", "members": 1, "max_steps": 10}
 
@@ -194,7 +195,7 @@ def start_up(root):
     }
     print("| Start-up | Seconds | Peak MB |\n|---|---|---|")
     for name, program in programs.items():
-        best = min(time_program(folder, *program) for _ in range(3))
+        best = min(time_program(folder, *program) for _ in range(sized(3, 1)))
         print("| {} | {:.2f} | {} |".format(name, *best), flush=True)
     with tempfile.TemporaryDirectory() as empty:
         cold = time_program(folder, _FIRST_MAP, NUMBA_CACHE_DIR=empty)
@@ -210,7 +211,9 @@ def table(root, kind, names, sides):
             first, found = "", [time_program(f, _COMMAND, *case.split()) for f in folders]
         else:
             warming = inputs(root, kind, SIDES[kind][0])
-            ((seconds, _), *found), _ = alone(time_calls, kind, name, [warming, *folders])
+            call = time_calls, kind, name, [warming, *folders]
+            # Starting a process for each row would take most of a tiny run.
+            (seconds, _), *found = time_calls(*call[1:]) if TINY else alone(*call)[0]
             first = f"{seconds:.2f}"
         laps, peaks = [f"{lap:.2f}" for lap, _ in found], ", ".join(str(mb) for _, mb in found)
         print("|", " | ".join([name, first, *laps, peaks]), "|", flush=True)
@@ -223,6 +226,7 @@ def main():
     parser.add_argument("--sides", type=int, nargs="+", help="of the inputs, in pixels")
     parser.add_argument("--folder", type=Path, help="keeps the inputs for another run")
     options = parser.parse_args()
+    xchm.set_options(progress=False)
     wanted = set(options.names or ["start-up", *CASES])
     chosen = {
         kind: [name for name in cases if wanted & {kind, name, name.split(",")[0]}]

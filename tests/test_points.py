@@ -77,7 +77,7 @@ def test_excel_with_notes_a_title_and_feet(tmp_path):
     [
         (TABLE.rename(columns={"lon": "lat", "lat": "lon"}), "swapped"),
         (TABLE.drop(columns="lat"), "no position"),
-        (TABLE.rename(columns={"height": "a"}).assign(b=1.0), r"\['a', 'b'\].*column="),
+        (TABLE.rename(columns={"height": "a"}).assign(b=1.0), r"'a', 'b'\].*column="),
         (TABLE.assign(height=["1", "tall", "2", "3"]), "'tall' under 'height'"),
         (TABLE.assign(height=["1,250", "2", "2", "3"]), "'1,250'.*thousands"),
         (TABLE.assign(height=TABLE.height * 100), "implausible"),

@@ -21,6 +21,7 @@ from msgspec.structs import asdict
 import xchm
 from tests.helpers import QUICK, raster, raw_cube
 from xchm import XchmError
+from xchm.networks import devices
 from xchm.training import batches, crews, member, patches
 
 SMALL = {"architecture": "attention", "members": 3, "max_steps": 30, "crop": 8}
@@ -146,7 +147,8 @@ def test_members_spread_over_all_gpus(scene, monkeypatch):
 
     monkeypatch.setattr("torch.cuda.device_count", lambda: 3)
     monkeypatch.setattr(member, "choose_device", on_the_processor)
-    monkeypatch.setattr("xchm.training.measure.choose_device", lambda _: member.torch.device("cpu"))
+    for module in "measure", "crews":
+        monkeypatch.setattr(f"xchm.training.{module}.choose_device", lambda _: devices.CPU)
     scene[0].chm.fit(scene[1], **QUICK | {"members": 3})
     assert sorted(used) == ["cuda:0", "cuda:1", "cuda:2"]
 

@@ -7,4 +7,11 @@ from typing import Any
 
 import numba
 
-kernel: Callable[..., Any] = numba.njit(nogil=True, cache=True, error_model="numpy")
+_OPTIONS = {"nogil": True, "error_model": "numpy"}
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    try:
+        return numba.njit(function, cache=True, **_OPTIONS)
+    except RuntimeError:  # No folder can be written, so each process compiles for itself.
+        return numba.njit(function, **_OPTIONS)

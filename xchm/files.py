@@ -1,6 +1,7 @@
 """Name and open users' files, and write them whole or not at all."""
 
 import errno
+import getpass
 import os
 import re
 from collections.abc import Iterator
@@ -123,6 +124,14 @@ def drafts_in(parent: Path, prefix: str, other_way: str = _ELSEWHERE) -> Iterato
         parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(prefix=prefix, dir=parent) as folder:
             yield Path(folder)
+
+
+def user_name() -> str:
+    """Name the user, for files in a temporary folder. A container's user may have only a number."""
+    try:
+        return getpass.getuser()
+    except OSError:
+        return str(os.getuid())
 
 
 def scratch(purpose: str) -> AbstractContextManager[Path]:

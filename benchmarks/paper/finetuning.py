@@ -7,13 +7,14 @@ import pandas as pd
 
 from benchmarks.data import Finland
 from benchmarks.paper.lab import MAE
+from benchmarks.sizes import sized
 
-SIDES = 50, 100, 180  # Of a square in the middle of the training columns.
+SIDES = sized((50, 100, 180), (28,))  # Of a square in the middle of the training columns.
 
 
 def square(finland, side):
     (labels,) = finland.labels
-    top, left = (len(labels) - side) // 2, (finland.training.stop - side) // 2
+    top, left = max(len(labels) - side, 0) // 2, (finland.training.stop - side) // 2
     inside = np.zeros(labels.shape, bool)
     inside[top : top + side, left : left + side] = True
     return replace(finland, labels=[labels.where(inside)])

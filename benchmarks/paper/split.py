@@ -11,6 +11,7 @@ import pandas as pd
 
 from benchmarks.data import Finland, errors
 from benchmarks.paper.lab import MAE
+from benchmarks.sizes import sized
 
 
 def chessboard(lab, finland, side):
@@ -28,7 +29,7 @@ def chessboard(lab, finland, side):
 
 def run(lab, axes):
     finland = Finland.load("tuning")
-    rows = {f"{side} px tiles": chessboard(lab, finland, side) for side in (8, 48)}
+    rows = {f"{side} px tiles": chessboard(lab, finland, side) for side in sized((8, 48), (8,))}
     rows["geographic"] = finland.score(lab.model("tuning", finland))
     table = pd.DataFrame(rows).T.rename_axis("split")
     axes.bar_label(axes.bar(table.index, table.MAE, 0.6), fmt="%.1f")

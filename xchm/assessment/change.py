@@ -8,10 +8,11 @@ import xarray as xr
 from msgspec import structs
 
 from xchm.assessment.intervals import check_level
-from xchm.assessment.view import View
+from xchm.assessment.view import View, checked_estimate
 from xchm.errors import XchmError
 from xchm.grid import located
 from xchm.imagery.metadata import LANDSCAPE, SIMULATED
+from xchm.mapping.describe import raster_attrs
 
 _COPIED = "Conventions", "source", "xchm_format", SIMULATED, LANDSCAPE
 
@@ -52,14 +53,15 @@ def change(
     _check_alike(new, old)
     now, then = _shared(new, old)
     name, dims = new.name, now[new.name].dims
-    difference = now[name].variable - then[name].variable
+    difference = checked_estimate(now).variable - checked_estimate(then).variable
     first, second = now["variance"].variable, then["variance"].variable
     variance = first + second - 2 * float(correlation) * (first * second) ** 0.5
     calibration = new.errors.calibration
     residuals = calibration.residuals.less(old.errors.calibration.residuals)
     low, high = residuals.factors(1 - alpha).ravel().tolist()
     significant = (difference + low * variance**0.5 > 0) | (difference + high * variance**0.5 < 0)
-    flags = [part["unfamiliar"].variable == 1 for part in (now, then) if "unfamiliar" in part]
+    flags = [part["unfamiliar"].variable for part in (now, then) if "unfamiliar" in part]
+    flags = [(flag >= 0.5) & (flag <= 1) for flag in flags]
     layers: dict[str, tuple[xr.Variable, dict[str, Any]]] = {
         "change": (difference, {"long_name": f"change in {name}", "units": new.units}),
         "variance": (variance, first.attrs | {"long_name": "variance of the change"}),
@@ -70,7 +72,7 @@ def change(
         layers["unfamiliar"] = either, {"long_name": "unfamiliar imagery in either map"}
     variables = {}
     for key, (layer, about) in layers.items():
-        about = {k: v for k, v in about.items() if v is not None} | {"grid_mapping": "spatial_ref"}
+        about = {k: v for k, v in about.items() if v is not None} | raster_attrs(layer.dtype)
         variables[key] = xr.Variable(dims, layer.set_dims(now[name].sizes).data, about)
     record = replace(new.errors, calibration=structs.replace(calibration, residuals=residuals))
     attrs = {

@@ -1,7 +1,7 @@
 """Set a map beside a reference, and tally its errors in any number of ways at once."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,11 @@ import pandas as pd
 import xarray as xr
 
 from xchm.assessment.streaming import read, sweep, tiling
-from xchm.assessment.view import View
-from xchm.errors import LabelError, XchmError
+from xchm.assessment.view import View, flag_share
+from xchm.errors import LabelError, XchmError, warn
 from xchm.grid import Window, shifted, tight_window
+from xchm.mapping.edits import original_bounds
+from xchm.model.footprint import Footprint
 from xchm.reference.labels import Labels
 from xchm.reference.opening import Reference, open_labels
 from xchm.reference.rasterize import KEYWORDS, check_keywords
@@ -42,6 +44,8 @@ class Comparison:
     view: View
     labels: Labels
     include_seen: bool
+    # Scored windows beyond the map that predict made, as in a merge of several maps.
+    _beyond: list[Window] = field(default_factory=list)
 
     @classmethod
     def of(
@@ -55,11 +59,20 @@ class Comparison:
         reading = Reading(**view.errors.reading | keywords).for_target_in(view.units)
         labels = open_labels(reference, view.grid, reading)
         check_units([labels.units], view.units, "map")
+        if view.footprint is None and not include_seen:
+            advice = (
+                "The map does not say where its model's plots lie, so they can't be left out of "
+                "the score. Name that model first, with xchm.set_options(model=...) or "
+                "$XCHM_MODEL. If none of this reference trained it, pass include_seen=True."
+            )
+            if labels.of_points:
+                raise LabelError(advice)
+            warn(advice)
         return cls(view, labels, include_seen)
 
     def attrs(self, kind: str) -> dict[str, Any]:
         split = "pixels that the model was neither trained nor calibrated on"
-        if self.include_seen or not self.view.errors.seen.regions:
+        if self.include_seen or self._beyond or not (self.view.footprint or Footprint()).regions:
             split = "all pixels, any that the model was trained or calibrated on too"
         return self.view.table_attrs(kind) | {"split": split}
 
@@ -101,6 +114,11 @@ class Comparison:
             }
         if not totals:
             raise self._nothing_to_score()
+        if self._beyond and not self.include_seen:
+            warn(
+                "This map was merged from several, and records only the first one's model. If the "
+                "others were trained on this reference, the score flatters them. Score each apart."
+            )
         for name, key in keys.items():
             if totals[name].sums.empty and name not in optional:
                 raise XchmError(
@@ -108,6 +126,13 @@ class Comparison:
                     "raster's extent and nodata, and the bins' edges."
                 )
         return {name: found for name, found in totals.items() if not found.sums.empty}
+
+    def _is_beyond(self, window: Window) -> bool:
+        if (bounds := original_bounds(self.view.data.attrs, self.view.grid)) is None:
+            return False
+        part = self.view.grid[window]
+        excess = np.subtract(part.bounds, bounds) * [-1, -1, 1, 1]
+        return bool(excess.max() > 1.5 * part.pixel_width)
 
     def _nothing_to_score(self) -> LabelError:
         if any(np.isfinite(self.truth(window)).any() for window, _ in self.labels.tiles()):
@@ -125,9 +150,12 @@ class Comparison:
         labels, window = labels[tight], shifted(tight, window)
         layers = {n: key.source for n, key in keys.items() if isinstance(key.source, xr.Variable)}
         estimate, variance, flag, *others = read([*self.view.layers, *layers.values()], window)
+        estimate, flag = self.view.check(estimate, variance), flag_share(flag)
         known = np.isfinite(labels) & np.isfinite(estimate) & (variance > 0)
         if not known.any():
             return {}
+        if self._is_beyond(shifted(tight_window(known), window)):
+            self._beyond.append(window)
         pixels = np.array([part[known] for part in (estimate, variance, labels, flag)], np.float32)
         values = {name: measured(layer[known]) for name, layer in zip(layers, others, strict=True)}
         for name, key in keys.items():

@@ -6,9 +6,11 @@ from numbers import Real
 import numpy as np
 import xarray as xr
 
-from xchm.assessment.view import one_target
+from xchm.assessment.view import checked_estimate, one_target
 from xchm.errors import XchmError
 from xchm.mapping.record import ErrorRecord
+
+_KEPT = "units", "grid_mapping", "nodata"
 
 
 def interval(
@@ -28,8 +30,8 @@ def interval(
     check_level(level)
     data = one_target(data, "interval", target)
     name = data.attrs["target"]
-    estimate, deviation = data[name], data["variance"] ** 0.5
-    kept = {key: value for key, value in estimate.attrs.items() if key in ("units", "grid_mapping")}
+    estimate, deviation = checked_estimate(data), data["variance"] ** 0.5
+    kept = {key: value for key, value in estimate.attrs.items() if key in _KEPT}
     residuals = ErrorRecord.from_attrs(data.attrs).calibration.residuals
     bounds, limits = {}, [estimate.attrs.get(key) for key in ("valid_min", "valid_max")]
     for side, factors in zip(("lower", "upper"), residuals.factors(level), strict=True):

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
 from xchm.assessment import tables
@@ -21,11 +22,13 @@ from xchm.assessment.view import View
 from xchm.assessment.zonal import stand_means
 from xchm.assessment.zones import Zones
 from xchm.errors import XchmError
-from xchm.files import staged
+from xchm.files import check_suffix, staged
 from xchm.grid.ground import pixel_metres
 from xchm.imagery.metadata import SIMULATED
 from xchm.imagery.prepare import prepare
+from xchm.model.footprint import Footprint, Region
 from xchm.pages import render
+from xchm.reference.columns import position_columns
 from xchm.reference.opening import Reference
 
 MOST_STANDS = 5000
@@ -45,6 +48,7 @@ def report(
     overwrite: bool = False,
     include_seen: bool = False,
     target: str | None = None,
+    show_plots: bool = False,
     **reading: Any,
 ) -> Path:
     """Write a self-contained HTML file about a map. A lazy map is computed once.
@@ -59,7 +63,12 @@ def report(
         The cube, or its `cloud_cover`, for the error by cloud.
     stands
         Up to 5,000 polygons, as for `zonal`, for a table of their means.
+    show_plots
+        Draw the errors on a map even if the reference is field plots. That shows where the plots
+        are, which inventories keep secret.
     """
+    advice = "End the name in .html. For a PDF, print that page from a browser."
+    check_suffix(path, (".html", ".htm"), "a web page", advice)
     view = View.of(data, "report", target, years=reference is None and stands is None)
     if reference is None and (dem is not None or clouds is not None or reading):
         raise XchmError("Errors by terrain or cloud need a reference to compare with. Pass one.")
@@ -74,7 +83,9 @@ def report(
         other = None if reference is None else Comparison.of(view, reference, include_seen, reading)
         with computed(view) as ready:
             other = other and Comparison(ready, other.labels, include_seen)
-            facts = _facts(ready, other, keys) | {"stands": zones and _stands(ready, zones)}
+            facts = _facts(ready, other, keys, show_plots) | {
+                "stands": zones and _stands(ready, zones)
+            }
         page = render("report.html", title=title or f"Map of {view.name}", **facts)
         draft.write_text(page, "utf-8")
     return Path(path)
@@ -101,7 +112,9 @@ def _dates_of(view: View, cube: xr.Dataset | xr.DataArray) -> xr.Dataset:
     return prepared.isel(time=used.values)
 
 
-def _facts(view: View, comparison: Comparison | None, keys: dict[str, Key]) -> dict[str, Any]:
+def _facts(
+    view: View, comparison: Comparison | None, keys: dict[str, Key], show_plots: bool
+) -> dict[str, Any]:
     from xchm.assessment.figures.maps import draw_map
     from xchm.assessment.figures.tables import DRAWERS
 
@@ -119,7 +132,7 @@ def _facts(view: View, comparison: Comparison | None, keys: dict[str, Key]) -> d
         }
     pictures = {n: _picture(DRAWERS[t.attrs["xchm_table"]], t) for n, t in found.items()}
     pictures["map"] = _picture(draw_map, view, None)
-    if comparison:
+    if comparison and (show_plots or not _is_plots(comparison)):
         pictures["errors"] = _picture(draw_map, view, comparison)
     years = found["summary"].drop_dims("quantile")
     years = years if "year" in years.dims else years.expand_dims("year")
@@ -138,10 +151,19 @@ def _facts(view: View, comparison: Comparison | None, keys: dict[str, Key]) -> d
     }
 
 
+def _is_plots(comparison: Comparison) -> bool:
+    """Plots may also come as a raster that is nearly empty. GEDI's shots are public."""
+    if comparison.labels.of_points:
+        return comparison.labels.rh is None
+    masks = ((window, np.isfinite(values)) for window, values in comparison.labels.tiles())
+    return not Footprint((Region.of(comparison.view.grid, "", masks),)).without_plots().regions
+
+
 def _stands(view: View, zones: Zones) -> dict[str, Any]:
     import shapely
 
     own = zones.table.drop(columns=zones.table.select_dtypes("geometry").columns)
+    own = own.drop(columns=position_columns(list(own.columns)))  # The stands may be plots.
     own = own.iloc[:, :_STAND_COLUMNS] if len(own.columns) else own.reset_index(names="Row")
     means = stand_means(view, zones, 0.9) | {"pixels": shapely.area(zones.shapes)}
     labels = own.astype(object).where(own.notna(), "").to_numpy().tolist()

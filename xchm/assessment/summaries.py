@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from xchm.assessment.streaming import read, sweep, tiling
-from xchm.assessment.view import View
+from xchm.assessment.view import View, flag_share
 from xchm.errors import XchmError
 from xchm.grid import Window
 from xchm.uncertainty.binning import Binning, Tally, fine_bins, histogram
@@ -32,7 +32,7 @@ def summary(data: xr.Dataset, /, *, target: str | None = None) -> xr.Dataset:
 
     def tally(estimate: Any, variance: Any, flag: Any, *others: Any) -> Tally:
         coded = fine_bins(estimate)
-        terms = {"sigma": np.sqrt(variance), "unfamiliar": flag == 1}
+        terms = {"sigma": np.sqrt(variance), "unfamiliar": flag_share(flag)}
         return histogram(estimate, coded, terms | dict(zip(parts, others, strict=True)))
 
     tables = []
@@ -58,12 +58,13 @@ def epistemic_ratio(data: xr.Dataset, /) -> xr.Dataset:
         raise XchmError("epistemic_ratio needs a map's aleatoric and epistemic variables.")
     binning = Binning(_RATIO_EDGES)
 
-    def tally(aleatoric: Any, epistemic: Any) -> Tally:
+    def tally(estimate: Any, variance: Any, aleatoric: Any, epistemic: Any) -> Tally:
         logs = np.log10(epistemic.clip(min=1e-30)) - np.log10(aleatoric.clip(min=1e-30))
         return histogram(logs.clip(-5, 5), fine_bins(logs.clip(-5, 5)))
 
     tables = []
-    for found in _tally_years(view, [view.data[name].variable for name in _PARTS], tally):
+    layers = [*view.layers[:2], *(view.data[name].variable for name in _PARTS)]
+    for found in _tally_years(view, layers, tally):
         places = binning.code(10 ** found.position(found.sums.index + 0.5)).places
         counts = np.bincount(places, found.sums["count"], len(_RATIO_EDGES) - 1).astype(np.int64)
         over = counts[_RATIO_EDGES[:-1] >= 1].sum() / (counts.sum() or np.nan)
@@ -76,14 +77,12 @@ def epistemic_ratio(data: xr.Dataset, /) -> xr.Dataset:
 def _tally_years(
     view: View, layers: Sequence[xr.Variable], tally: Callable[..., Tally]
 ) -> list[Tally]:
-    """``tally`` takes the layers' pixels where the first is known."""
+    """``tally`` takes the mapped pixels of the layers, which start with estimate and variance."""
 
     def work(window: Window) -> list[Tally]:
         found = [part.reshape(-1, *part.shape[-2:]) for part in read(layers, window)]
-        return [
-            tally(*(part[year][known] for part in found))
-            for year, known in enumerate(np.isfinite(found[0]))
-        ]
+        mapped = np.isfinite(view.check(*found[:2]))
+        return [tally(*(part[year][known] for part in found)) for year, known in enumerate(mapped)]
 
     tiles = sweep(work, list(tiling(layers[0]).values()), "Summarising")
     return reduce(lambda old, new: list(map(Tally.merged, old, new, strict=True)), tiles)

@@ -8,9 +8,12 @@ import numpy as np
 import xarray as xr
 
 from xchm.errors import XchmError
-from xchm.grid import Grid, located
+from xchm.grid import Grid, located, north_up
 from xchm.imagery.metadata import LANDSCAPE, SIMULATED
-from xchm.mapping.record import ErrorRecord
+from xchm.mapping.edits import EditCheck
+from xchm.mapping.record import WITHHELD, ErrorRecord, withheld_footprint
+from xchm.model.footprint import Footprint
+from xchm.names import is_height
 
 
 def targets_of(data: Any) -> list[str]:
@@ -51,6 +54,35 @@ def _target_of(data: Any, verb: str) -> str:
     if not name or not {name, "variance"} <= data.keys() or "residual_quantiles" not in data.attrs:
         raise XchmError(f"{verb} needs a whole map from predict or open_map, with its attributes.")
     return str(name)
+
+
+def edit_check(data: xr.Dataset, grid: Grid | None) -> EditCheck:
+    name = str(data.attrs["target"])
+    about = data[name].attrs
+    of_trees = is_height(name) and about.get("units") == "m"
+    return EditCheck.of(data.attrs, grid, float(about.get("valid_min", -np.inf)), of_trees)
+
+
+def checked_estimate(data: xr.Dataset) -> xr.DataArray:
+    """Give a map's estimate through its `EditCheck`, lazily if the map is lazy."""
+    try:
+        grid = north_up(data)[1]
+    except ValueError:  # Single pixels were picked from the map.
+        grid = None
+    pair = data[[data.attrs["target"], "variance"]].unify_chunks()
+    estimate = pair[str(data.attrs["target"])]
+    variance = pair["variance"].broadcast_like(estimate).transpose(*estimate.dims)
+    check = edit_check(data, grid)
+    if estimate.chunks and variance.chunks:
+        return estimate.copy(
+            data=estimate.data.map_blocks(check, variance.data, meta=estimate.data)
+        )
+    return estimate.copy(data=check(estimate.values, variance.values))
+
+
+def flag_share(flag: Any) -> Any:
+    """A coarsened map holds shares of a flag, and a reprojected one holds 255 outside."""
+    return np.where(flag <= 1, flag, 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,9 +140,21 @@ class View:
             self.data.variables.get("unfamiliar", none),
         ]
 
+    @cached_property
+    def check(self) -> EditCheck:
+        return edit_check(self.data, self.grid)
+
+    @cached_property
+    def footprint(self) -> Footprint | None:
+        """It is None if the map withholds its plots, and its model is not at hand."""
+        if WITHHELD in self.data.attrs:
+            return withheld_footprint(str(self.data.attrs.get("model_id")))
+        return self.errors.seen
+
     def seen(self, grid: Grid) -> np.ndarray:
         """Where the model was trained or calibrated."""
-        return self.errors.seen.covers(grid, self.data.attrs.get(LANDSCAPE, ""))
+        known = self.footprint or self.errors.seen
+        return known.covers(grid, self.data.attrs.get(LANDSCAPE, ""))
 
     def table_attrs(self, kind: str) -> dict[str, Any]:
         """For a table made from this map. ``plot`` goes by its kind."""

@@ -9,7 +9,7 @@ import xarray as xr
 
 from xchm.assessment.intervals import check_level
 from xchm.assessment.streaming import read
-from xchm.assessment.view import View
+from xchm.assessment.view import View, flag_share
 from xchm.assessment.zones import Zones
 from xchm.errors import XchmError
 from xchm.grid import Window
@@ -72,7 +72,9 @@ def stand_means(view: View, zones: Zones, level: float) -> dict[str, np.ndarray]
 
     def layers(window: Window) -> list[np.ndarray]:
         estimate, variance, flag = read(view.layers, window)
-        return [np.sqrt(np.where(np.isfinite(estimate), variance, np.nan)), estimate, flag == 1]
+        estimate = view.check(estimate, variance)
+        sigma = np.sqrt(np.where(np.isfinite(estimate) & (variance > 0), variance, np.nan))
+        return [sigma, estimate, flag_share(flag)]
 
     sums = weigh(view, zones, layers, 2)
     pixels = np.where(sums.pixels > 0, sums.pixels, np.nan)

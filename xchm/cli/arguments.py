@@ -30,6 +30,7 @@ def as_flags(message: str, of_reference: bool = False) -> str:
         names = {"dates": "slots", "crs": "reference-crs" if of_reference else "crs"}
         return f"--{names.get(found[1], found[1].replace('_', '-'))} {value}".strip()
 
+    message = message.replace("xchm.set_options(model=...)", "--model")
     return re.sub(rf"(?<![\w(/])({_FLAGS})=(\[[^]]*\]|'[^']*'|\w+|\.\.\.)?", flag, message)
 
 
@@ -195,6 +196,8 @@ def _report(parser: ArgumentParser) -> None:
     add("--dem", metavar="FILE", help="for the error by slope and aspect")
     add("--clouds", metavar="FILE", help="a cube (.zarr or .nc) or a raster of cloud cover")
     add("--stands", metavar="FILE", help="polygons, for a table of their means")
+    add("-m", "--model", metavar="FILE", help="the map's, to leave its plots out of the scores")
+    add("--show-plots", action="store_true", help="draw where the reference's plots are")
     add("--include-seen", action="store_true", help="score the pixels trained on too")
     add("-q", "--quiet", action="store_true", help="show no progress")
     _reading(parser)

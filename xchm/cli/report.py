@@ -6,7 +6,7 @@ import xchm
 from xchm.cli.inputs import is_cube, open_cube, quietly, reading_of
 from xchm.errors import XchmError
 
-_PASSED = "dem", "stands", "title", "overwrite", "include_seen"
+_PASSED = "dem", "stands", "title", "overwrite", "include_seen", "show_plots"
 
 
 def run(options: Namespace) -> None:
@@ -17,7 +17,7 @@ def run(options: Namespace) -> None:
             raise XchmError(f"--year takes one of the map's years, {years}; got {options.year}.")
         data = data.sel(year=options.year)
     clouds = options.clouds
-    with quietly(options):
+    with quietly(options), xchm.set_options(model=options.model):
         path = xchm.report(
             data,
             options.output,

@@ -11,7 +11,7 @@ import xarray as xr
 from xchm.errors import CubeError
 from xchm.grid import Grid, north_up, stretch
 from xchm.grid.ground import MOST_STRETCH
-from xchm.imagery.bands import BANDS, find_layers
+from xchm.imagery.bands import BANDS, find_layers, looks_like_landsat
 from xchm.imagery.coding import Coding
 from xchm.imagery.metadata import (
     LANDSCAPE,
@@ -79,6 +79,7 @@ def inspect(
     attrs = {**(data[MARK].attrs if MARK in data.coords else {}), **first.attrs, **data.attrs}
     records = records_from_cube(first, attrs) if items is None else records_from_items(first, items)
     every = [record for step in records for record in step]
+    _check_mission(layers, grid, every, attrs)
     level = settle_level(level, every, attrs, layers)
     from_stackstac = "epsg" in first.coords or "id" in first.coords
     origin = "prepared" if MARK in data.coords else "stackstac" if from_stackstac else None
@@ -97,6 +98,20 @@ def inspect(
         simulated=bool(attrs.get(SIMULATED)) or any(record.simulated for record in every),
         provenance={key: str(known[key]) for key in _PROVENANCE if known.get(key)},
     )
+
+
+def _check_mission(
+    layers: Collection[str], grid: Grid, records: Sequence[Record], attrs: Mapping[str, Any]
+) -> None:
+    stated = "sentinel" in str(attrs.get("platform")).lower() or "processing_level" in attrs
+    if stated or "SCL" in layers or any(record.level for record in records):
+        return
+    if looks_like_landsat(layers, grid.pixel_width):
+        raise CubeError(
+            f"The cube has 30 m pixels and the bands {' '.join(layers)}, as Landsat has, whose "
+            "bands are other wavelengths. Load Sentinel-2 instead. If this is Sentinel-2, say so "
+            "with .assign_attrs(platform='sentinel-2')."
+        )
 
 
 def _check_metres(grid: Grid) -> None:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 STAC_PREFIX = "xchm-stac-"
 _FILE_PREFIX = "open_dataset-"  # Of xarray's open_zarr and open_dataset.
+_VERSIONS = "name", "size", "ETag", "etag", "mtime"  # What object stores tell of a file.
 
 
 def _original(layer: xr.Variable, prefix: str) -> Any:
@@ -64,7 +65,8 @@ def _layer_token(layer: xr.Variable) -> str:
     from dask.hashing import hash_buffer
 
     if layer.chunks:
-        return layer.data.name
+        files = [_zarr_files(array) for array in _opened_arrays(layer.data.dask)]
+        return tokenize(layer.data.name, files) if any(files) else layer.data.name
     if not is_lazy_file(layer):
         # Not through tokenize, which admits one thread at a time.
         hashes = [hash_buffer(np.ascontiguousarray(step).view(np.uint8)) for step in layer.values]
@@ -72,4 +74,33 @@ def _layer_token(layer: xr.Variable) -> str:
     source = Path(layer.encoding.get("source", ""))
     if source.is_file():
         return tokenize(str(source.resolve()), source.stat().st_mtime_ns, layer.shape)
-    return tokenize(layer)
+    return tokenize(layer, _zarr_files(layer._data))
+
+
+def _opened_arrays(graph: Any) -> list[Any]:
+    keys = (key for key in sorted(graph.layers) if key.startswith(f"original-{_FILE_PREFIX}"))
+    return [graph.layers[key].get(key) for key in keys]
+
+
+def _zarr_files(array: Any) -> str:
+    """Hash the sizes and times of a Zarr array's files. The text is empty for other arrays.
+
+    xarray names an array by the time of the store's folder, which stays as it was when chunks
+    are rewritten in place.
+    """
+    from dask.base import tokenize
+    from xarray.backends.zarr import ZarrArrayWrapper
+
+    while not isinstance(array, ZarrArrayWrapper):
+        if (array := getattr(array, "array", None)) is None:
+            return ""
+    store, path = array.get_array().store, array.get_array().path
+    if hasattr(store, "root"):
+        found = [(str(file), file.stat()) for file in sorted(Path(store.root, path).rglob("*"))]
+        return tokenize(str([(name, facts.st_size, facts.st_mtime_ns) for name, facts in found]))
+    if hasattr(store, "fs") and "http" not in str(store.fs.protocol):  # The web has no listings.
+        from zarr.core.sync import sync
+
+        listed = sync(store.fs._find(f"{store.path}/{path}", detail=True))
+        return tokenize(str([[listed[name].get(k) for k in _VERSIONS] for name in sorted(listed)]))
+    return ""

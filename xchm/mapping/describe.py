@@ -9,8 +9,9 @@ import xarray as xr
 
 from xchm.grid import Grid
 from xchm.imagery.metadata import SIMULATED
+from xchm.mapping.edits import origin_attrs
 from xchm.mapping.graph import Job
-from xchm.mapping.record import FOOTPRINT, ErrorRecord
+from xchm.mapping.record import FOOTPRINT, ErrorRecord, without_plots
 from xchm.mapping.tile import LAYERS
 from xchm.model import Model, Target
 from xchm.model.plot_spec import PlotTarget
@@ -51,7 +52,7 @@ def describe(layers: Sequence[Any], job: Job) -> xr.Dataset:
         **cube.provenance,
         **ErrorRecord.of(model.spec).to_attrs(),
     }
-    return xr.Dataset(variables, coords, attrs)
+    return xr.Dataset(variables, coords, without_plots(attrs) | origin_attrs(cube.grid))
 
 
 def describe_plots(
@@ -76,7 +77,7 @@ def describe_plots(
         for key, value in record.to_attrs().items():
             attrs[f"{target.name}.{key}" if several and key != FOOTPRINT else key] = value
     variables = _variables(("y", "x"), layers, about | {"unfamiliar": _FLAG})
-    return xr.Dataset(variables, grid.coords(), attrs)
+    return xr.Dataset(variables, grid.coords(), without_plots(attrs) | origin_attrs(grid))
 
 
 def _common_attrs(model: Model, simulated: bool) -> dict[str, Any]:
@@ -95,8 +96,13 @@ def _variables(
     variables: dict[str, xr.Variable] = {}
     for values, (name, attrs) in zip(layers, about.items(), strict=True):
         attrs = {key: value for key, value in attrs.items() if value is not None}
-        variables[name] = xr.Variable(dims, values, attrs | {"grid_mapping": "spatial_ref"})
+        variables[name] = xr.Variable(dims, values, attrs | raster_attrs(values.dtype))
     return variables
+
+
+def raster_attrs(dtype: np.dtype) -> dict[str, Any]:
+    """Without ``nodata``, rioxarray would fill the gaps of a merge with zeros."""
+    return {"grid_mapping": "spatial_ref"} | ({"nodata": np.nan} if dtype.kind == "f" else {})
 
 
 def _target_attrs(

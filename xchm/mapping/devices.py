@@ -1,15 +1,15 @@
 """Spread tiles and members over a machine's GPUs."""
 
-import getpass
 import tempfile
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+from xchm.files import user_name
 from xchm.imagery.probe import on_cluster
 from xchm.mapping.pacing import current_worker
 
@@ -29,23 +29,31 @@ def check_device(device: str | None) -> None:
 @contextmanager
 def borrowed(device: str | None) -> Iterator[str]:
     """The device for one tile: the one named, else a worker's own GPU, else the least busy."""
-    import torch
-
-    gpus = torch.cuda.device_count() if device in (None, "cuda") else 0
     with _lock:
-        if not gpus:
-            chosen = device or "cpu"
-        elif worker := current_worker():
-            names = [str(torch.cuda.get_device_properties(i).uuid) for i in range(gpus)]
-            chosen = f"cuda:{claim(worker.id, names)}"
-        else:
-            chosen = min((f"cuda:{i}" for i in range(gpus)), key=_busy.__getitem__)
+        chosen = _pick(device)
         _busy[chosen] += 1
     try:
         yield chosen
     finally:
         with _lock:
             _busy[chosen] -= 1
+
+
+def _pick(device: str | None) -> str:
+    import torch
+
+    from xchm.networks.devices import has_failed
+
+    seen = torch.cuda.device_count() if device in (None, "cuda") else 0
+    gpus = [f"cuda:{i}" for i in range(seen) if not has_failed(torch.device("cuda", i))]
+    if not gpus:
+        return "cpu" if seen else device or "cpu"
+    if worker := current_worker():
+        with suppress(RuntimeError, AssertionError):  # `choose_device` will say why CUDA fails.
+            names = [str(torch.cuda.get_device_properties(i).uuid) for i in range(seen)]
+            if (own := f"cuda:{claim(worker.id, names)}") in gpus:
+                return own
+    return min(gpus, key=_busy.__getitem__)
 
 
 def claim(worker: str, gpus: list[str]) -> int:
@@ -59,7 +67,7 @@ def claim(worker: str, gpus: list[str]) -> int:
         if worker in _claims:
             break
         for index, gpu in enumerate(gpus):
-            path = Path(tempfile.gettempdir(), f"xchm-{getpass.getuser()}-{gpu}-{seat}.lock")
+            path = Path(tempfile.gettempdir(), f"xchm-{user_name()}-{gpu}-{seat}.lock")
             lock = FileLock(path, thread_local=False)
             try:
                 lock.acquire(blocking=False)

@@ -5,7 +5,6 @@ corner. A tile is read one row of cells at a time.
 """
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from functools import lru_cache
 from itertools import product
 from typing import Any
@@ -19,6 +18,7 @@ from xchm.imagery.ortho.lens import Lens
 from xchm.imagery.ortho.photo import check_brightness, check_plot_size, open_photo
 from xchm.mapping.describe import describe_plots
 from xchm.mapping.devices import borrowed
+from xchm.mapping.edits import with_checksum
 from xchm.mapping.graph import TILE_TASK, pick_layers
 from xchm.mapping.tiling import tile_shape
 from xchm.model.plots import PlotModel
@@ -78,8 +78,17 @@ def _map_tile(shared: tuple[Lens, PlotModel], window: Window, device: str | None
     lens, model = shared
     spec = model.spec
     corners = [range(s.start // PIXELS_A_CELL, (s.stop - 1) // PIXELS_A_CELL + 2) for s in window]
-    with nullcontext("cpu") if spec.method == "forest" else borrowed(device) as chosen:
-        nodes, seen = _slide(lens, model, _predictor(model, chosen), *corners)
+
+    def slide(chosen: object) -> tuple[np.ndarray, np.ndarray]:
+        return _slide(lens, model, _predictor(model, str(chosen)), *corners)
+
+    if spec.method == "forest":
+        nodes, seen = slide("cpu")
+    else:
+        from xchm.networks.devices import choose_device, with_fallback
+
+        with borrowed(device) as name:
+            nodes, seen = with_fallback(choose_device(name), slide, _has_estimates)
     inner = tuple(
         slice(s.start % PIXELS_A_CELL, s.start % PIXELS_A_CELL + s.stop - s.start) for s in window
     )
@@ -87,8 +96,14 @@ def _map_tile(shared: tuple[Lens, PlotModel], window: Window, device: str | None
     layers = []
     for target, estimate in zip(spec.targets, values, strict=False):
         estimate = estimate.clip(0 if target.non_negative else None, target.ceiling)
-        layers += [estimate, target.variance(estimate)]
+        layers += [estimate, with_checksum(estimate, target.variance(estimate))]
     return np.array([*layers, values[-1] > 0.5], np.float32)
+
+
+def _has_estimates(slid: tuple[np.ndarray, np.ndarray]) -> bool:
+    """Each square that has imagery has a flag, and should have an estimate too."""
+    nodes, _ = slid
+    return bool(np.isfinite(nodes[:, np.isfinite(nodes[-1])]).all())
 
 
 def _slide(

@@ -87,8 +87,11 @@ def plan(
 
 
 def _seconds_a_pixel_and_date(job: Job) -> tuple[float, str]:
+    from xchm.networks.devices import choose_device
+
     laps = []
-    with borrowed(job.device) as device:
+    with borrowed(job.device) as name:
+        device = str(choose_device(name))
         side = _TRIAL_SIDE if device == "cpu" else max(job.tile_shape)
         pixels = np.full((_TRIAL_DATES, len(job.model.spec.bands), side, side), 500, np.int16)
         ensemble = load_ensemble(job.model, device, job.half)

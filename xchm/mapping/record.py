@@ -1,5 +1,6 @@
 """What a map's attributes record about its errors, so that no verb needs the model."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,13 +9,17 @@ import msgspec
 import numpy as np
 
 from xchm.errors import XchmError
-from xchm.model import Spec
+from xchm.model import Model, Spec
 from xchm.model.footprint import Footprint
+from xchm.options import OPTIONS
 from xchm.uncertainty.calibration import Calibration
 from xchm.uncertainty.correlation import Correlation
 from xchm.uncertainty.residuals import Residuals
 
 FOOTPRINT = "training_footprint"
+WITHHELD = "training_plots_withheld"
+# The whole footprints of the maps that this process has made or stored, by the model's identity.
+_withheld: dict[str, Footprint] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,3 +73,26 @@ class ErrorRecord:
                 f"The map's attributes are missing or damaged ({error}). Keep those that predict "
                 "gave it, as with .assign_attrs(original.attrs)."
             ) from None
+
+
+def without_plots(attrs: Mapping[str, Any]) -> dict[str, Any]:
+    """Take the positions of field plots out of a map's attributes: inventories keep them secret."""
+    if FOOTPRINT not in attrs or WITHHELD in attrs:
+        return dict(attrs)
+    whole = msgspec.json.decode(attrs[FOOTPRINT], type=Footprint)
+    # GEDI's shots go too, since a model from them may have been calibrated on plots.
+    public = Footprint() if "plot_size" in attrs else whole.without_plots()
+    if public == whole:
+        return dict(attrs)
+    _withheld[str(attrs.get("model_id"))] = whole
+    return {**attrs, FOOTPRINT: msgspec.json.encode(public).decode(), WITHHELD: 1}
+
+
+def withheld_footprint(model_id: str) -> Footprint | None:
+    """Find the whole footprint of a map's model, in this process or in the model that is set."""
+    given = OPTIONS["model"] or os.environ.get("XCHM_MODEL")
+    if model_id not in _withheld and given:
+        model = given if isinstance(given, Model) else Model.load(given)
+        if model.identity == model_id:
+            return model.spec.trained_on | getattr(model.spec, "calibrated_on", Footprint())
+    return _withheld.get(model_id)

@@ -13,6 +13,7 @@ import numpy as np
 from xchm.grid import Window, widen
 from xchm.imagery.pixels import Reader
 from xchm.mapping.devices import borrowed
+from xchm.mapping.edits import with_checksum
 from xchm.mapping.pacing import clocks, computing
 from xchm.model import Model
 
@@ -83,6 +84,7 @@ def map_tile(read: Reader, model: Model, tile: Tile, device: str | None, half: b
         epistemic = variance * mixture.epistemic / mixture.variance
         results = np.stack([mixture.mean, variance, variance - epistemic, epistemic])
         np.copyto(layers[:-2], results, where=enough)
+        layers[1] = with_checksum(layers[0], layers[1])
     return layers
 
 

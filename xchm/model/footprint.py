@@ -1,18 +1,20 @@
 """The pixels that a model has seen labels for, so that they can be left out of its scores."""
 
 import zlib
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from xchm.errors import ModelError
 from xchm.grid import Grid, Window, transformer
 
 _ROW = 2**32  # A pixel's number is its row times this, plus its column.
 _MOST_RUNS = 2**21
+_LEAST_TRACT = 400  # Pixels.
 _INVALID = "The model's footprint is invalid. Pass a file from model.save()."
 
 
@@ -83,6 +85,15 @@ class Footprint(Struct, frozen=True):
     def __or__(self, other: Footprint) -> Footprint:
         return Footprint(tuple(dict.fromkeys(self.regions + other.regions)))
 
+    def without_plots(self) -> Footprint:
+        """Keep the regions that cover whole tracts, as LiDAR does, and drop scattered ones."""
+        grids = defaultdict(list)
+        for region in self.regions:
+            grids[structs.replace(region, runs=b"")].append(region)
+        tracts = (group for group in grids.values() if _is_tract(group))
+        kept = {region for group in tracts for region in group}
+        return Footprint(tuple(region for region in self.regions if region in kept))
+
     def covers(self, grid: Grid, landscape: str = "") -> np.ndarray:
         """Whether each pixel's centre lies in it."""
         inside = np.zeros(grid.shape, bool)
@@ -90,6 +101,18 @@ class Footprint(Struct, frozen=True):
             if region.landscape == landscape or "" in (region.landscape, landscape):
                 inside |= region.covers(grid)
         return inside
+
+
+def _is_tract(regions: list[Region]) -> bool:
+    """The regions share a grid. A random split cuts a tract into short runs, so they are joined.
+
+    A tract fills much of its bounding box, or a fair part of it in runs longer than a plot.
+    """
+    starts, stops = np.concatenate([_edges(region.runs) for region in regions]).reshape(-1, 2).T
+    if (pixels := (stops - starts).sum()) < _LEAST_TRACT:
+        return False
+    box = (np.ptp(starts // _ROW) + 1) * ((stops % _ROW).max() - (starts % _ROW).min())
+    return bool(pixels > 0.4 * box or (pixels > 0.05 * box and pixels > 8 * len(starts)))
 
 
 def _transformer(source: str, target: str) -> Any:

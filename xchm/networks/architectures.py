@@ -6,7 +6,7 @@ An engine is imported when it is chosen: a processor's need Numba, and a GPU's n
 from __future__ import annotations
 
 import os
-import warnings
+import threading
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -15,9 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from xchm.errors import warn
 from xchm.networks.attention import Attention
 from xchm.networks.convlstm import ConvLSTM
-from xchm.networks.devices import exclusive
+from xchm.networks.devices import CPU, exclusive, true_float32, with_fallback
 from xchm.networks.feeding import Engine, Feeder
 from xchm.networks.mean import Mean
 from xchm.networks.network import Network
@@ -32,19 +33,15 @@ NETWORKS: dict[str, type[Network]] = {
 # From int16 pixels (date, band, y, x) and their days of the year to
 # (member, mean or log variance, y, x) in a window.
 Ensemble = Callable[[np.ndarray, np.ndarray, Window], np.ndarray]
-_CPU = torch.device("cpu")
 
 
 def build_ensemble(
     networks: Sequence[Any], scaling: Scaling, device: torch.device, half: bool
 ) -> Ensemble:
     """``half`` allows 16-bit arithmetic; a processor uses it only where that is faster."""
-    with one_thread():
-        if device.type == "cuda":
-            fused = half and not isinstance(networks[0], Mean) and runs_triton(device)
-            with exclusive(device):
-                engine = fused_engine if fused else partial(Plain, half=half)
-                return Feeder(engine(networks, scaling, device), device)
+    if device.type == "cuda":
+        return GuardedEnsemble(networks, scaling, device, half)
+    with one_thread(), true_float32():
         if isinstance(networks[0], ConvLSTM):
             from xchm.networks.cpu.choice import WinogradEngine, fastest_engine
             from xchm.networks.cpu.engines import ConvLSTMEnsemble
@@ -56,6 +53,43 @@ def build_ensemble(
 
             return AttentionEnsemble(networks, scaling)
         return Feeder(Plain(networks, scaling, device, half=False), device)
+
+
+def gpu_ensemble(
+    networks: Sequence[Any], scaling: Scaling, device: torch.device, half: bool
+) -> Feeder:
+    fused = half and not isinstance(networks[0], Mean) and runs_triton(device)
+    with one_thread(), exclusive(device):
+        engine = fused_engine if fused else partial(Plain, half=half)
+        return Feeder(engine(networks, scaling, device), device)
+
+
+class GuardedEnsemble:
+    """Runs on a GPU, and on the CPU once that GPU has failed."""
+
+    def __init__(
+        self, networks: Sequence[Any], scaling: Scaling, device: torch.device, half: bool
+    ) -> None:
+        # Weights can't be fetched back from a GPU that has failed.
+        self._kind, self._weights = type(networks[0]), [n.weights() for n in networks]
+        self._scaling, self._device, self._half = scaling, device, half
+        self._ensembles: dict[torch.device, Ensemble] = {}
+        self._building = threading.Lock()
+
+    def __call__(self, pixels: np.ndarray, days: np.ndarray, keep: Window) -> np.ndarray:
+        return with_fallback(
+            self._device,
+            lambda device: self._on(device)(pixels, days, keep),
+            lambda outputs: bool(np.isfinite(outputs).all()),
+        )
+
+    def _on(self, device: torch.device) -> Ensemble:
+        with self._building:
+            if device not in self._ensembles:
+                build = build_ensemble if device.type == "cpu" else gpu_ensemble
+                networks = [self._kind.from_weights(weights) for weights in self._weights]
+                self._ensembles[device] = build(networks, self._scaling, device, self._half)
+            return self._ensembles[device]
 
 
 def fused_engine(networks: Sequence[Any], scaling: Scaling, device: torch.device) -> Engine:
@@ -73,7 +107,7 @@ def rounding_ensembles(networks: Sequence[Any], scaling: Scaling) -> list[Ensemb
         from xchm.networks.cpu.engines import ConvLSTMEnsemble
 
         return [ConvLSTMEnsemble(networks, scaling, kind) for kind in ROUNDING_ENGINES]
-    return [Feeder(Plain(networks, scaling, _CPU, half=True), _CPU)]
+    return [Feeder(Plain(networks, scaling, CPU, half=True), CPU)]
 
 
 def trainable(network: Network) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
@@ -110,10 +144,9 @@ def runs_triton(device: torch.device) -> bool:
 
         driver.active.get_current_target()
     except Exception as error:
-        warnings.warn(
+        warn(
             f"The GPU runs several times slower than it could, as Triton does not start: {error}. "
-            "Install triton, a C compiler and Python's headers.",
-            stacklevel=2,
+            "Install triton, a C compiler and Python's headers."
         )
         return False
     return True

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from xchm.errors import XchmError
-from xchm.networks.devices import exclusive, free_bytes
+from xchm.networks.devices import exclusive, free_bytes, true_float32
 from xchm.networks.dimensions import receptive_radius
 from xchm.networks.network import Network
 from xchm.networks.threads import one_thread
@@ -70,7 +70,7 @@ class Feeder:
     def _run(self, dates: Sequence[np.ndarray], days: np.ndarray, keep: Window) -> np.ndarray:
         days = days.astype(np.float32)
         if self._uploads is None:
-            with one_thread():
+            with one_thread(), true_float32():
                 pixels, when = torch.from_numpy(np.stack(dates)), torch.from_numpy(days)
                 return self.engine(pixels, when, keep).numpy()
         with self._places:

@@ -34,6 +34,7 @@ class Labels:
     slack: float = 0.0
     cell: float | None = None
     rh: int | None = None
+    of_points: bool = False
 
     def read(self, window: Window) -> np.ndarray:
         """float32, with NaN where there is no label."""

@@ -98,7 +98,8 @@ def point_labels(parts: Iterable[Points], grid: Grid, reading: Reading) -> Label
     rows, columns = (pixels.index.get_level_values(level).to_numpy() for level in (0, 1))
     source, rh = Scattered(rows, columns, pixels.to_numpy()), next(iter(metrics), None)
     units = common_units(units for units, _ in kinds)
-    return Labels(grid, source.places, source, units, slack=GEDI_SLACK * (rh is not None), rh=rh)
+    slack = GEDI_SLACK * (rh is not None)
+    return Labels(grid, source.places, source, units, slack=slack, rh=rh, of_points=True)
 
 
 def _hint(points: Points, grid: Grid) -> str:

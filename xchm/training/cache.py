@@ -1,6 +1,5 @@
 """The folder that holds a fit's imagery, labels and checkpoints."""
 
-import getpass
 import os
 import shutil
 import tempfile
@@ -14,6 +13,7 @@ from uuid import uuid4
 import numpy as np
 
 from xchm.errors import StoreError, XchmError
+from xchm.files import user_name
 
 CHECKPOINT = ".safetensors"
 IMAGERY = ".pixels.npy"
@@ -80,7 +80,7 @@ def open_cache(parent: str | os.PathLike[str] | None, key: str) -> Iterator[Cach
 
 
 def _private_folder() -> Path:
-    folder = Path(tempfile.gettempdir(), f"xchm-{getpass.getuser()}")
+    folder = Path(tempfile.gettempdir(), f"xchm-{user_name()}")
     folder.mkdir(0o700, exist_ok=True)
     if hasattr(os, "getuid") and folder.lstat().st_uid != os.getuid():
         raise PermissionError(f"{folder} belongs to another user")

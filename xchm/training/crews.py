@@ -14,6 +14,7 @@ import torch
 from xchm.imagery.probe import on_cluster
 from xchm.mapping.pacing import current_worker
 from xchm.mapping.running import thread_count
+from xchm.networks.devices import choose_device
 from xchm.training.cache import Cache
 from xchm.training.member import Job, run_leg
 from xchm.training.progress import Progress
@@ -28,7 +29,9 @@ def crew(job: Job, cache: Cache, members: int) -> Iterator[Submit]:
     get: Any = get_scheduler()
     cluster = _Cluster(get.__self__, job, cache) if on_cluster() else None
     gpus = torch.cuda.device_count() if job.device in (None, "cuda") else "cuda" in str(job.device)
-    pool = ThreadPoolExecutor(members if cluster else gpus or thread_count(), "xchm-train")
+    on_cpu = not cluster and choose_device(job.device).type == "cpu"
+    threads = members if cluster else max(gpus, thread_count() if on_cpu else 1)
+    pool = ThreadPoolExecutor(threads, "xchm-train")
     try:
         if cluster:
             yield lambda progress: pool.submit(cluster.run, progress)

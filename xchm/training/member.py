@@ -4,6 +4,7 @@ import copy
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ import torch
 from xchm.mapping.devices import borrowed
 from xchm.model import Target
 from xchm.networks.architectures import NETWORKS, build_ensemble
-from xchm.networks.devices import choose_device
+from xchm.networks.devices import choose_device, true_float32, with_fallback
 from xchm.networks.scaling import Scaling
 from xchm.networks.threads import one_thread
 from xchm.training.batches import Batches
@@ -46,10 +47,15 @@ def run_leg(job: Job, cache: Cache, progress: Progress) -> Progress:
     # Fading gradients become denormal, which some processors handle very slowly.
     torch.set_flush_denormal(True)
     try:
-        with borrowed(job.device) as name, one_thread(), torch.enable_grad():
-            return _run(job, cache, progress, choose_device(name))
+        with borrowed(job.device) as name, one_thread(), true_float32(), torch.enable_grad():
+            run = partial(_run, job, cache, progress)
+            return with_fallback(choose_device(name), run, _has_finite_weights)
     finally:
         torch.set_flush_denormal(False)
+
+
+def _has_finite_weights(progress: Progress) -> bool:
+    return all(np.isfinite(weight).all() for weight in progress.weights.values())
 
 
 def _run(job: Job, cache: Cache, progress: Progress, device: torch.device) -> Progress:

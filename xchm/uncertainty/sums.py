@@ -34,7 +34,7 @@ def add_terms(
         terms[4], terms[5], terms[6], terms[7] = error, abs(error), error * error, sigma
         terms[8] = 0.5 * (math.log(2 * math.pi * variance) + z * z)
         terms[9] = sigma * (z * math.erf(z / math.sqrt(2)) + 2 * density - 1 / math.sqrt(math.pi))
-        terms[10] = pixels[3, i] == 1
+        terms[10] = pixels[3, i]
         above = 0
         for knot in knots[:-1]:
             above += knot <= estimate

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from xchm.assessment.comparison import Comparison
 from xchm.assessment.figures.style import ORANGE, with_units
 from xchm.assessment.streaming import read, sweep, tiling
-from xchm.assessment.view import View
+from xchm.assessment.view import View, flag_share
 from xchm.grid import Grid, Window, shifted, window_shape
 from xchm.grid.ground import pixel_metres
 from xchm.reference.raster import Raster
@@ -39,6 +39,7 @@ def draw_map(figure: Figure, view: View, comparison: Comparison | None) -> None:
 
     shown = comparison.extent() if comparison else _whole(view.grid)
     estimate, variance, flag, *others = _overview(layers[0], shown, source)
+    estimate = view.check(estimate, variance)
     columns, units = [], {"units": view.units}
     for index in np.ndindex(estimate.shape[:-2]):
         year = f" {view.data['year'].values[index]}" if index else ""
@@ -56,7 +57,7 @@ def draw_map(figure: Figure, view: View, comparison: Comparison | None) -> None:
                 Panel(with_units("absolute error", units), abs(estimate - others[0]), "error")
             )
         if not comparison:
-            panels.append(Panel("Unfamiliar imagery", (flag[index] == 1) * mapped, None))
+            panels.append(Panel("Unfamiliar imagery", flag_share(flag[index]) * mapped, None))
         columns.append(panels)
     wide = estimate.shape[-1] > estimate.shape[-2] / 1.5
     _draw(

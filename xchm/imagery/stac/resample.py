@@ -90,9 +90,9 @@ def _lattice(target: Frame, crs: str, top: int, left: int, bottom: int, right: i
 
 @cache
 def _compiled() -> Callable[..., None]:
-    import numba
+    from xchm.compiled import kernel
 
-    return numba.njit(_gather, nogil=True, cache=True)
+    return kernel(_gather)
 
 
 def _gather(

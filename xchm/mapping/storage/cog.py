@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from xchm.errors import XchmError
+from xchm.errors import XchmError, some, warn
+from xchm.files import check_suffix
 from xchm.imagery.sources import sliceable
 from xchm.mapping.storage.folder import Folder, open_folder
 from xchm.mapping.storage.geotiff import write_geotiff
@@ -46,6 +47,8 @@ def to_cog(
     data, target = as_map(data), open_folder(folder, storage_options)
     check_cog_folder(data, target, overwrite)
     files, work = _files(data), open_folder(f"{target.url}/{_WORK}", storage_options)
+    if others := [n for n in data if n not in rasters_of(data) and data[n].ndim]:
+        warn(f"These variables are no rasters of numbers, and are not written: {some(others)}.")
     with work.alone():
         if any(sliceable(data[name].variable) is None for name in rasters_of(data)):
             store = open_folder(f"{work.url}/map.zarr", storage_options)
@@ -63,6 +66,7 @@ def to_cog(
 
 
 def check_cog_folder(data: xr.Dataset, target: Folder, overwrite: bool) -> None:
+    check_suffix(target, (), "a folder of GeoTIFFs, one for each variable", "Name a folder.")
     children = target.children()
     if "." in children:
         raise FileExistsError(f"{target} is a file. GeoTIFFs go into a folder, one a variable.")

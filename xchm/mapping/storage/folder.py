@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
@@ -12,7 +12,7 @@ from typing import Any
 from uuid import uuid4
 
 from xchm.errors import StoreError, XchmError
-from xchm.files import drafts_in, public_name, put_in_place, scratch, writing_to
+from xchm.files import drafts_in, public_name, put_in_place, scratch, user_path, writing_to
 from xchm.options import OPTIONS
 from xchm.transfer import TransferError, filesystem, patiently
 
@@ -27,7 +27,7 @@ def open_folder(place: Any, options: Mapping[str, Any] | None) -> Folder:
         )
     url = os.fspath(place)
     if "://" in url and not url.startswith("file://"):
-        return _Bucket(url, options)
+        return _Bucket(user_path(url), options)
     return Folder(str(Path(url.removeprefix("file://")).expanduser().resolve()))
 
 
@@ -63,6 +63,17 @@ class Folder:
         return {
             Path(top, name).relative_to(root).as_posix() for top, _, names in walk for name in names
         }
+
+    def damaged(self, chunks: Iterable[str]) -> list[str]:
+        """Name the chunks that are missing or cut short. Blosc's header holds their length."""
+
+        def is_whole(path: Path) -> bool:
+            with suppress(FileNotFoundError), path.open("rb") as file:
+                length = int.from_bytes(file.read(16)[12:], "little")
+                return 0 < length == file.seek(0, os.SEEK_END)
+            return False
+
+        return [name for name in chunks if not is_whole(Path(self.url, name))]
 
     def exists(self, name: str) -> bool:
         return Path(self.url, name).exists()
@@ -153,6 +164,10 @@ class _Bucket(Folder):
             return {path[len(root) + 1 :] for path in store.find(f"{root}/{under}")}
 
         return {name for name in self._do(listing) if name and not name.endswith("/")}
+
+    def damaged(self, chunks: Iterable[str]) -> list[str]:
+        files = self.files()
+        return [name for name in chunks if name not in files]
 
     def exists(self, name: str) -> bool:
         return self._do(lambda store, root: store.exists(f"{root}/{name}"))

@@ -33,6 +33,7 @@ class Entry(msgspec.Struct):
     tiles: int
     staged: bool
     skipped: list[str]
+    checksums: bool = False  # Whether all of the tiles have them.
 
 
 def job_id(facts: Mapping[str, Any]) -> str:

@@ -12,7 +12,9 @@ import xarray as xr
 
 from xchm.errors import XchmError
 from xchm.grid import STRIP, TILE, located
+from xchm.mapping.edits import CHECKSUM, GRID
 from xchm.mapping.graph import lasting_name
+from xchm.mapping.record import without_plots
 
 Place = tuple[int, int]
 
@@ -30,6 +32,7 @@ def as_map(data: xr.Dataset | xr.DataArray) -> xr.Dataset:
         raise XchmError(f"The names {odd} can't be file names. Change them with .rename().")
     if not rasters_of(data):
         raise XchmError("The map has no numbers with the dimensions y and x to store.")
+    data.attrs = without_plots(data.attrs)
     return data
 
 
@@ -67,7 +70,10 @@ class Layout:
             array = arrays[name] = layer.chunk(sizes).data
             nothing = da.empty(array.shape, chunks=-1, dtype=array.dtype)
             encoding = {"chunks": array.chunksize}
-            stubs[name] = xr.Variable(layer.dims, nothing, layer.attrs | crs, encoding)
+            attrs = layer.attrs | crs
+            if attrs.get("nodata") != attrs.get("nodata"):  # JSON has no NaN.
+                del attrs["nodata"]
+            stubs[name] = xr.Variable(layer.dims, nothing, attrs, encoding)
         return cls(arrays, data.drop_vars(names).drop_encoding().compute(), stubs)
 
     @property
@@ -88,11 +94,12 @@ class Layout:
                 yield name, index, f"{name}/{'.'.join(map(str, index))}"
 
     def small_files(self, attrs: Mapping[str, Any]) -> dict[str, bytes]:
-        """Metadata and coordinates, as xarray writes them."""
+        """Metadata and coordinates, as xarray writes them. An attribute of None is left out."""
         from zarr.storage import MemoryStore
 
         files: dict[str, Any] = {}
-        template = self.rest.assign(self.stubs).assign_attrs(attrs)
+        template = self.rest.assign(self.stubs)
+        template.attrs = {k: v for k, v in (template.attrs | dict(attrs)).items() if v is not None}
         store: Any = MemoryStore(files)
         template.to_zarr(store, zarr_format=2, consolidated=True, compute=False, safe_chunks=False)
         return {name: content.to_bytes() for name, content in files.items()}
@@ -105,7 +112,8 @@ class Layout:
         names = {name: lasting_name(array.name) for name, array in self.arrays.items()}
         small = self.small_files({})
         described = json.loads(small.pop(".zattrs")) | {"skipped_items": None, "xchm_job": None}
-        described.pop("skipped_causes", None)
+        for name in "skipped_causes", CHECKSUM, GRID:
+            described.pop(name, None)
         del small[".zmetadata"]
         facts = {
             "model": attrs.get("model_id"),

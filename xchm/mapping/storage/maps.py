@@ -2,15 +2,18 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import product
 from typing import Any
 
 import xarray as xr
 
 from xchm.bars import progress_bar
-from xchm.errors import StoreError, XchmError, warn
+from xchm.errors import StoreError, XchmError, some, warn
+from xchm.files import check_suffix
 from xchm.logs import hushed
-from xchm.mapping.describe import MAP_FORMAT
+from xchm.mapping.describe import MAP_FORMAT, raster_attrs
+from xchm.mapping.edits import CHECKSUM
 from xchm.mapping.running import run
 from xchm.mapping.storage.folder import WORK, Folder, open_folder
 from xchm.mapping.storage.journal import (
@@ -22,6 +25,7 @@ from xchm.mapping.storage.journal import (
     refuse_other_job,
 )
 from xchm.mapping.storage.layout import Layout
+from xchm.transfer import is_http
 
 Journals = list[tuple[Journal, Entry]]
 
@@ -66,13 +70,15 @@ def write_map(folder: Folder, layout: Layout, overwrite: bool, assume_same: bool
     """False if the map is there already."""
     from xchm.mapping.storage.writing import write_graph
 
+    check_suffix(folder, (".zarr",), "a Zarr folder", "End it in .zarr. For GeoTIFF, use to_cog.")
     skipped = sorted(layout.rest.attrs.get("skipped_items", "").split())
-    wanted = Entry(layout.facts(), len(layout.places()), staged=False, skipped=skipped)
+    wanted = Entry(layout.facts(), len(layout.places()), False, skipped, checksums=True)
     if (begun := _claim(folder, wanted, overwrite, assume_same)) is None:
         return False
     journal, entry = begun
     attrs = {"xchm_job": journal.id, "skipped_items": " ".join(entry.skipped)}
-    small_files = layout.small_files({key: value for key, value in attrs.items() if value})
+    attrs = {key: value for key, value in attrs.items() if value}
+    small_files = layout.small_files(attrs if entry.checksums else {**attrs, CHECKSUM: None})
     try:
         if places := journal.pending(layout):
             done = entry.tiles - len(places)
@@ -132,6 +138,7 @@ def _begin(folder: Folder, entry: Entry, overwrite: bool, others: Journals) -> J
     if entry.staged and not overwrite:
         if _finished_job(folder) == (journal.id, entry.skipped):
             if not (others or newcomers):
+                _check_whole(folder, "Pass overwrite=True to compute it again.")
                 folder.remove_tree(WORK)
             return None
         raise FileExistsError(
@@ -150,10 +157,41 @@ def _finished_job(folder: Folder) -> tuple[str | None, list[str]]:
     return attrs.get("xchm_job"), attrs.get("skipped_items", "").split()
 
 
+def _check_whole(folder: Folder, fix: str) -> bool:
+    """Refuse a store from `to_zarr` that lacks a file. Say whether it is such a store."""
+    if not folder.exists(".zmetadata"):
+        if folder.exists(".zgroup") and (_finished_job(folder)[0] or not folder.exists(".zattrs")):
+            raise StoreError(f"{folder} is not whole: .zmetadata is missing. {fix}")
+        return False
+    try:
+        metadata = json.loads(folder.read(".zmetadata"))["metadata"]
+    except KeyError, ValueError:
+        raise StoreError(f"{folder} is not whole: .zmetadata is cut short. {fix}") from None
+    if "xchm_job" not in metadata.get(".zattrs", {}):
+        return False
+    if not is_http(folder.url) and (damaged := folder.damaged(_chunk_files(metadata))):
+        raise StoreError(
+            f"{folder} is not whole: it lacks all or part of {some(damaged, 3)}. {fix}"
+        )
+    return True
+
+
+def _chunk_files(metadata: Mapping[str, Any]) -> Iterator[str]:
+    for key, array in metadata.items():
+        name = key.removesuffix("/.zarray")
+        is_ours = name in ("x", "y") or "_CRS" in metadata.get(f"{name}/.zattrs", {})
+        if is_ours and (array["compressor"] or {}).get("id") == "blosc":
+            sizes = zip(array["shape"], array["chunks"], strict=True)
+            for index in product(*(range(-(-size // chunk)) for size, chunk in sizes)):
+                yield f"{name}/{'.'.join(map(str, index))}"
+
+
 def open_map(
     store: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
 ) -> xr.Dataset:
-    """Open a stored map lazily. An unfinished one is refused."""
+    """Open a stored map lazily. An unfinished or partly copied one is refused."""
+    import zarr
+
     folder = open_folder(store, storage_options)
     if not is_finished(folder):
         for journal, entry in find_journals(folder):
@@ -162,7 +200,9 @@ def open_map(
                 "Repeat the call that began it to resume."
             )
         raise XchmError(f"No map at {folder}. Pass a store from to_zarr().")
-    with hushed():
+    is_ours = _check_whole(folder, "Copy it again, with its hidden files.")
+    # A web server lists no files, and a file may go later. Zarr would then read NaN.
+    with hushed(), zarr.config.set({"array.read_missing_chunks": not is_ours}):
         data = xr.open_zarr(folder.for_zarr(), storage_options=folder.options or None)
     if data.attrs.get("xchm_format", MAP_FORMAT) != MAP_FORMAT:
         raise XchmError(
@@ -172,6 +212,8 @@ def open_map(
     data.attrs.pop("xchm_job", None)
     for layer in data.data_vars.values():
         layer.attrs.pop("_CRS", None)  # NetCDF and GeoTIFF writers can't store a dict.
+        if "grid_mapping" in layer.attrs:
+            layer.attrs = raster_attrs(layer.dtype) | layer.attrs
     for variable in data.variables.values():
         variable.encoding.pop("compressors", None)  # Zarr format 3 refuses those of format 2.
     targets = str(data.attrs.get("targets") or data.attrs.get("target")).split()

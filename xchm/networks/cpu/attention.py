@@ -19,6 +19,7 @@ from xchm.networks.cpu.matmul import ROWS, accumulate, pack
 from xchm.networks.cpu.pooling import Array, moments, weight
 from xchm.networks.cpu.reading import Tables, make_tables, read_row
 from xchm.networks.cpu.simd import LANES, exp, inlined, load, store, zeros
+from xchm.networks.devices import true_float32
 from xchm.networks.dimensions import FEATURES
 from xchm.networks.scaling import Scaling
 from xchm.networks.threads import one_thread
@@ -43,7 +44,7 @@ class AttentionEnsemble:
     def __call__(self, pixels: Array, days: Array, keep: tuple[slice, slice]) -> Array:
         when = torch.tensor(days, dtype=torch.float32)
         result = np.empty((len(self.networks), 2, *(s.stop - s.start for s in keep)), np.float32)
-        with one_thread():
+        with one_thread(), true_float32():
             biases = [n.day_biases(when) for n in self.networks]
             terms = (torch.stack(biases).numpy(), *self.weights)
             memory = torch.empty(len(biases) * int(np.prod(np.add(_BLOCK, 2))) * 2 * FEATURES)

@@ -17,6 +17,7 @@ from xchm.networks.convlstm import ConvLSTM
 from xchm.networks.cpu import winograd
 from xchm.networks.cpu.gates import Array
 from xchm.networks.cpu.reading import make_tables, read_image
+from xchm.networks.devices import true_float32
 from xchm.networks.folding import Folded
 from xchm.networks.scaling import Scaling
 from xchm.networks.threads import one_thread
@@ -44,7 +45,7 @@ class ConvLSTMEnsemble:
             return image.permute(2, 0, 1), torch.from_numpy(numbers[0] > 0)
 
         shape = len(dates), height, width
-        with one_thread():
+        with one_thread(), true_float32():
             return np.stack([member(read, shape, keep).numpy() for member in self.members])
 
 

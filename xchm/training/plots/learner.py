@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
+from threading import Condition
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from cachetools import cached
 from threadpoolctl import threadpool_limits
 
 from xchm.bars import progress_bar
@@ -55,7 +57,28 @@ def check_method(method: str) -> None:
 
 def make_learner(method: str, study: Study, settings: Settings) -> Learner:
     """Each method is imported when chosen: the forest needs no PyTorch."""
-    return import_module(f"xchm.training.plots.{method}").Learner(study, settings)
+    kind = import_module(f"xchm.training.plots.{method}").Learner
+    if method == "forest":
+        return kind(study, settings)
+
+    from xchm.networks.devices import choose_device, with_fallback
+
+    if (device := choose_device(settings.device)).type == "cpu":
+        return kind(study, replace(settings, device="cpu"))
+
+    @cached({}, condition=Condition())
+    def on(chosen: object) -> Learner:
+        return kind(study, replace(settings, device=str(chosen)))
+
+    def learn(split: Split) -> Fitted:
+        return with_fallback(device, lambda chosen: on(chosen)(split), _has_estimates)
+
+    with_fallback(device, on, bool)  # A learner that can't be made is refused now.
+    return learn
+
+
+def _has_estimates(fitted: Fitted) -> bool:
+    return bool(np.isfinite(fitted.estimates).all())
 
 
 def learn_all(
