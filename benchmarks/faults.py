@@ -91,9 +91,9 @@ def main(folder, server, stack, on_cluster):
     assert len(finished) >= _KILLS - len(range(0, _KILLS, 5))
     assert not repeated, repeated
     print(
-        f"Identical map. {len(finished)} of {(_SIDE // 48) ** 2} tiles were finished before the last "
-        f"kill, and none was begun again; {len(starts)} were begun in all. "
-        f"{len(server.tokens)} tokens. Answers: {dict(Counter(served.outcome for served in server.log))}"
+        f"Identical map. {len(finished)} of {(_SIDE // 48) ** 2} tiles were finished before the "
+        f"last kill, and none was begun again; {len(starts)} were begun in all. "
+        f"{len(server.tokens)} tokens. Answers: {dict(Counter(s.outcome for s in server.log))}"
     )
 
 

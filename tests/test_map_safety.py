@@ -161,7 +161,7 @@ def test_a_chunk_that_is_missing_on_the_web_or_cut_short_is_never_nodata(expecte
     expected.chm.to_zarr(tmp_path / "a.zarr")
     chunk = tmp_path / "a.zarr/variance/0.0"
     chunk.write_bytes(chunk.read_bytes()[:999])
-    with pytest.raises(StoreError, match="variance/0.0"):
+    with pytest.raises(StoreError, match=r"variance/0\.0"):
         xchm.open_map(tmp_path / "a.zarr")
     (tmp_path / "a.zarr/height/0.0").unlink()
     with serving(tmp_path) as server:

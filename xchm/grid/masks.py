@@ -3,6 +3,7 @@
 An array from ``rioxarray.open_rasterio`` shows them as numbers, mostly as zeros.
 """
 
+import warnings
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
@@ -46,7 +47,8 @@ def file_mask(raster: xr.DataArray | xr.Dataset, grid: Grid) -> FileMask | None:
     if not source or source.lower().endswith((".nc", ".zarr")):
         return None
     try:
-        with rasterio.open(source) as file:
+        # Its warnings were given when the raster was opened.
+        with warnings.catch_warnings(action="ignore"), rasterio.open(source) as file:
             if not _holds(file, grid):
                 return None
             if file.count == 2 and file.colorinterp[1] == ColorInterp.alpha:

@@ -130,7 +130,8 @@ def _unrounded(*operations: Any) -> Iterator[None]:
         for operation in operations:
             if operation.fp32_precision in ("tf32", "bf16"):
                 # An operation that took PyTorch's general setting must go on taking it.
-                inherited = operation.fp32_precision == torch.backends.fp32_precision
+                backends: Any = torch.backends
+                inherited = operation.fp32_precision == backends.fp32_precision
                 original = "none" if inherited else operation.fp32_precision
                 changes.callback(setattr, operation, "fp32_precision", original)
                 operation.fp32_precision = "ieee"

@@ -135,7 +135,8 @@ class Survey:
         units, known = typed.reindex(self.table.index), np.isfinite(values)
         distinct = typed.unique().tolist()
         fallback = header or reading.units
-        if fallback is None and len(distinct) == 1 and metres_in(distinct[0]) in (None, 1):
+        in_metres = all(metres_in(unit) == 1 for unit in distinct)
+        if fallback is None and (in_metres or (len(distinct) == 1 and not metres_in(distinct[0]))):
             fallback = distinct[0]
         units = units if fallback is None else units.fillna(fallback)
         cells = self.table[name]

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -201,9 +202,15 @@ def open_map(
             )
         raise XchmError(f"No map at {folder}. Pass a store from to_zarr().")
     is_ours = _check_whole(folder, "Copy it again, with its hidden files.")
-    # A web server lists no files, and a file may go later. Zarr would then read NaN.
-    with hushed(), zarr.config.set({"array.read_missing_chunks": not is_ours}):
-        data = xr.open_zarr(folder.for_zarr(), storage_options=folder.options or None)
+    opening = partial(xr.open_zarr, folder.for_zarr(), storage_options=folder.options or None)
+    with hushed():
+        data = opening()
+        if is_ours and is_http(folder.url):
+            # The web lists no files, so a missing chunk must fail when it is read. Zarr writes
+            # none for a small variable that holds only its fill value.
+            small = [name for name, layer in data.variables.items() if "_CRS" not in layer.attrs]
+            with zarr.config.set({"array.read_missing_chunks": False}):
+                data = data.assign(opening(drop_variables=small).variables)
     if data.attrs.get("xchm_format", MAP_FORMAT) != MAP_FORMAT:
         raise XchmError(
             f"The map has format {data.attrs['xchm_format']!r}, and this xchm reads {MAP_FORMAT}. "
