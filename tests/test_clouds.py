@@ -140,3 +140,10 @@ def test_tiles_in_the_subfolders_of_a_zip_file(tmp_path):
     (tmp_path / "survey/notes.txt").write_text("Flown in June")
     path = shutil.make_archive(str(tmp_path / "all"), "zip", tmp_path, "survey")
     np.testing.assert_allclose(xchm.rasterize(LIKE, path), HEIGHTS, atol=0.05)
+
+
+def test_an_old_survey_may_keep_its_vegetation_in_the_class_of_pylons():
+    data = with_points(cloud(0), np.full(80, 25.0), np.arange(80) + 0.5, np.full(80, 45.0), 14)
+    data.classification = np.where(data.classification == 5, 15, data.classification)
+    old = laspy.convert(data, point_format_id=1)
+    np.testing.assert_allclose(xchm.rasterize(LIKE, old, aggregate="max"), HEIGHTS, atol=0.05)

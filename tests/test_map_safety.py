@@ -20,9 +20,6 @@ from xchm.cli import main
 from xchm.mapping import record
 from xchm.mapping.storage.journal import Journal
 
-# rioxarray says so of the two layers of whole numbers, whose gaps are rightly zero.
-pytestmark = pytest.mark.filterwarnings("ignore:Nodata value not found")
-
 
 def whole(out):
     return geopandas.GeoSeries([shapely.box(*out.rio.bounds())], crs=out.rio.crs)

@@ -39,7 +39,8 @@ def large(monkeypatch):
 def test_a_countrys_graph_follows_its_tiles():
     items = country_items("http://127.0.0.1:9/never-read", side=30_000, dates=40, count=3000)
     with no_computing():
-        cube = xchm.open_stac(items)
+        with pytest.warns(xchm.XchmWarning, match="could not be checked"):
+            cube = xchm.open_stac(items)
         result = cube.chm.predict(random_model(cube, members=1))
     assert (cube.sizes, len(cube.stac_items.split())) == (
         {"time": 40, "y": 30_000, "x": 30_000},

@@ -248,6 +248,6 @@ def test_copernicus_gets_at_most_four_connections(s3, tmp_path):
     s3.fs.put(f"{tmp_path}/", "s3://eodata", recursive=True)
     model = random_model(xchm.open_stac(items), members=1)
     s3.log.clear()
-    s3.delay = 0.05
+    s3.delay = 0.2  # Requests are paced too, so they must last long enough to overlap.
     xchm.open_stac(moved(items, tmp_path, "s3://eodata")).chm.predict(model).compute()
     assert max(sum(b.start <= a.start < b.end for b in s3.log) for a in s3.log) == 4

@@ -1,6 +1,7 @@
 """The commands and their options."""
 
 import re
+import sys
 from argparse import SUPPRESS, Action, ArgumentParser, Namespace
 from collections.abc import Callable
 from importlib.metadata import version
@@ -57,17 +58,19 @@ def make_parser() -> ArgumentParser:
 
 
 class _Once(Action):
-    """Store an option's value. By itself argparse would keep only the last of several."""
+    """Store an option's value. By itself argparse drops all but the last without a word."""
 
     def __call__(
         self, parser: ArgumentParser, options: Namespace, values: Any, flag: str | None = None
     ) -> None:
         given = vars(options).setdefault("_given", set())
-        if self.dest in given:
-            if self.nargs != "+":
-                advice = " Put all items in one folder or catalogue." * (self.dest == "source")
-                parser.error(f"{flag} is given twice, but takes one value.{advice}")
+        if self.dest in given and self.nargs == "+":
             values = [*getattr(options, self.dest), *values]
+        elif self.dest in given and (self.dest == "source" or self.metavar == "FILE"):
+            advice = " Put all items in one folder or catalogue." * (self.dest == "source")
+            parser.error(f"{flag} is given twice, but takes one value.{advice}")
+        elif self.dest in given:
+            print(f"xchm: {flag} is given twice, and the last one counts.", file=sys.stderr)
         given.add(self.dest)
         setattr(options, self.dest, values)
 

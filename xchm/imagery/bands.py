@@ -40,7 +40,7 @@ _NAMES = (
     | dict.fromkeys(("cloud", "cld", "msk_cldprb"), "cloud_probability")
 )
 _LANDSAT = re.compile(r"qa_(pixel|radsat|aerosol)|pixel_qa|bqa|lwir\d*|s[rt]_b\d+|pan|tirs?\d?")
-_BY_PRODUCTS = re.compile(r"(aot|wvp|visual|tci|snow|snw|msk|qa\d|datamask|qai|preview).*")
+_BY_PRODUCTS = re.compile(r"(aot|wvp|visual|tci|snow|snw|msk|qa\d|datamask|qai|preview).*|.*-jp2")
 
 
 @lru_cache(1024, typed=True)

@@ -77,7 +77,9 @@ def prepared_dataset(
     covers = np.array([found.cloud_cover for found in passes])
     if np.isfinite(covers).any():
         coords["eo:cloud_cover"] = ("time", covers)
-    band_attrs = {"standard_name": _STANDARD_NAMES[facts["processing_level"]], "units": "1"}
+    standard_name = _STANDARD_NAMES[facts["processing_level"]]
+    band_attrs: dict[str, Any] = {"standard_name": standard_name, "units": "1"}
+    band_attrs["nodata"] = np.nan  # Or rioxarray would fill the gaps of a merge with zeros.
     variables = {}
     for name, layer in layers.items():
         kept = {key: layer.attrs[key] for key in ("long_name", "nodata") if key in layer.attrs}

@@ -1,7 +1,7 @@
 """Tell whether a map was changed in a way that its error bars have not followed.
 
-xarray keeps attributes through arithmetic, so they can't tell. Instead, the last four bits of
-each variance are a checksum of the pixel. That changes the variance by under two millionths, and
+xarray keeps attributes through arithmetic, so they can't tell. Instead, the last three bits of
+each variance are a checksum of the pixel. That changes the variance by under a millionth, and
 it survives cutting, masking, merging and storing.
 """
 
@@ -16,7 +16,7 @@ from xchm.errors import XchmError
 from xchm.grid import Bounds, Frame, Grid, transformer
 
 CHECKSUM, GRID = "xchm_checksum", "xchm_grid"
-_BITS, _SAMPLE = 4, 4096
+_BITS, _SAMPLE = 3, 4096
 _TALLEST_TREE = 120
 
 

@@ -24,6 +24,9 @@ GROUND = 2, 9  # Water counts as ground.
 BUILT = 6, 17, 67  # Buildings and bridges, and other structures in the French survey.
 # Noise, wires, pylons and gantries, and the French survey's masts, artefacts and virtual points.
 _NO_SURFACE = 7, 18, 13, 14, 15, 16, 19, 64, 65, 66
+_UNCLASSIFIED, _FIRST_MODERN_FORMAT = 1, 6
+_ONCE_RESERVED = 13, 14, 15, 16, 17, 19
+_POINTS_A_CELL = 30
 _USER_DEFINED = 32767
 _NEARBY = 1e5  # How far from its neighbours a tile may lie to take their CRS, in that CRS's units.
 _VERTICAL_CRS_KEY, _VERTICAL_UNITS_KEY = 4096, 4099
@@ -58,12 +61,29 @@ class Cloud:
             whole = not hasattr(file, "chunk_iterator")
             for points in [file.points] if whole else file.chunk_iterator(_CHUNK):
                 seen += len(points)
-                kind = np.asarray(points.classification)
+                x, y, z = map(np.asarray, (points.x, points.y, points.z))
+                kind = np.array(points.classification)
+                if points.point_format.id < _FIRST_MODERN_FORMAT:
+                    kind[_in_local_classes(x, y, kind)] = _UNCLASSIFIED
                 kept = ~np.isin(kind, _NO_SURFACE) & (np.asarray(points.withheld) == 0)
-                x, y, z = (np.asarray(axis)[kept] for axis in (points.x, points.y, points.z))
-                yield Returns(x, y, z * self.metres_up, kind[kept])
+                yield Returns(x[kept], y[kept], z[kept] * self.metres_up, kind[kept])
             if seen < self.count:
                 raise ValueError(f"it ends after {seen:,} of {self.count:,} points")
+
+
+def _in_local_classes(x: np.ndarray, y: np.ndarray, kind: np.ndarray) -> np.ndarray:
+    """Before LAS 1.4 these classes had no meaning, and some surveys put vegetation in them.
+
+    Wires, pylons and bridges cover little ground, so a class that covers most of it is none.
+    """
+    counts = np.bincount(kind, minlength=32)
+    present = [number for number in _ONCE_RESERVED if counts[number]]
+    if not present or counts[present].sum() == len(kind):
+        return np.zeros(len(kind), bool)
+    side = np.sqrt(np.ptp(x) * np.ptp(y) * _POINTS_A_CELL / len(kind)) or 1.0
+    cells = ((x - x.min()) // side) * 2**26 + (y - y.min()) // side
+    half = len(np.unique(cells)) / 2
+    return np.isin(kind, [n for n in present if len(np.unique(cells[kind == n])) > half])
 
 
 def open_clouds(sources: Sequence[Any], reading: Reading) -> list[Cloud]:

@@ -66,10 +66,11 @@ def to_cog(
 
 
 def check_cog_folder(data: xr.Dataset, target: Folder, overwrite: bool) -> None:
-    check_suffix(target, (), "a folder of GeoTIFFs, one for each variable", "Name a folder.")
     children = target.children()
     if "." in children:
         raise FileExistsError(f"{target} is a file. GeoTIFFs go into a folder, one a variable.")
+    if not children:
+        check_suffix(target, (), "a folder of GeoTIFFs, one for each variable", "Name a folder.")
     if (taken := sorted(children & _files(data).keys())) and not overwrite:
         raise FileExistsError(
             f"{target} already has {', '.join(taken)}. Choose another folder, or pass "

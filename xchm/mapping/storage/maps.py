@@ -71,7 +71,6 @@ def write_map(folder: Folder, layout: Layout, overwrite: bool, assume_same: bool
     """False if the map is there already."""
     from xchm.mapping.storage.writing import write_graph
 
-    check_suffix(folder, (".zarr",), "a Zarr folder", "End it in .zarr. For GeoTIFF, use to_cog.")
     skipped = sorted(layout.rest.attrs.get("skipped_items", "").split())
     wanted = Entry(layout.facts(), len(layout.places()), False, skipped, checksums=True)
     if (begun := _claim(folder, wanted, overwrite, assume_same)) is None:
@@ -132,6 +131,9 @@ def _resume(
 def _begin(folder: Folder, entry: Entry, overwrite: bool, others: Journals) -> Journal | None:
     children = folder.children()
     newcomers = [] if others else find_journals(folder)  # Runs that began since we looked.
+    if not children:
+        advice = "End the name in .zarr. For GeoTIFF, use to_cog."
+        check_suffix(folder, (".zarr",), "a Zarr folder", advice)
     entry.staged = "." not in children and is_finished(folder)
     journal = Journal(folder, job_id(entry.facts), entry.staged)
     if children - {WORK} and not (entry.staged or others or newcomers):
@@ -208,7 +210,7 @@ def open_map(
         if is_ours and is_http(folder.url):
             # The web lists no files, so a missing chunk must fail when it is read. Zarr writes
             # none for a small variable that holds only its fill value.
-            small = [name for name, layer in data.variables.items() if "_CRS" not in layer.attrs]
+            small = [str(n) for n, layer in data.variables.items() if "_CRS" not in layer.attrs]
             with zarr.config.set({"array.read_missing_chunks": False}):
                 data = data.assign(opening(drop_variables=small).variables)
     if data.attrs.get("xchm_format", MAP_FORMAT) != MAP_FORMAT:
