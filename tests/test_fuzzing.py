@@ -18,9 +18,8 @@ from xchm.model import file
 
 ROUNDS = int(os.environ.get("XCHM_FUZZ_ROUNDS", 120))
 # Absurd numbers overflow on their way to a refusal, or to a map of NaN.
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 # Doing without damaged input, with a warning, is a right outcome too.
-pytestmark = pytest.mark.filterwarnings("ignore::xchm.XchmWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::xchm.XchmWarning")
 
 
 class Outcomes(list):

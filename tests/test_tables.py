@@ -19,6 +19,7 @@ from tests.helpers import NORTH, WEST, made_map, raster
 from tests.test_points import with_shapes
 from xchm import LabelError, XchmWarning
 from xchm.reference.notation import decimal_degrees
+from xchm.reference.plots import read_plots
 
 # The centres of every other pixel in the top row.
 X, Y = WEST + 5 + 20 * np.arange(4), np.full(4, NORTH - 5)
@@ -56,6 +57,7 @@ def check(tmp_path):
         {"PLT_CN": 7, "SPCD": 131, "DIA": 9.1, "HT": FEET, "ACTUALHT": FEET},
         {"Height in feet": FEET},
         {"heightft": FEET},
+        {"height\uff08cm\uff09": 100 * HEIGHTS},
         {"height": [FEET[0], 12, 1300, FEET[3]], "height_unit": ["ft", "m", "cm", "feet"]},
         {"height": FEET, "units": "ft"},
         {"height": HEIGHTS, "unit": ["north", "north", "south", "south"]},
@@ -287,3 +289,14 @@ def test_stands_in_each_format(tmp_path):
     (tmp_path / "a.geojson").write_text(json.dumps(content))
     with pytest.raises(xchm.XchmError, match="4 features, but only 3"):
         out.chm.zonal(tmp_path / "a.geojson")
+
+
+def test_a_drones_plots_keep_their_units_and_lose_only_their_total():
+    table = pd.DataFrame({"plot": list("abcd"), "x": X, "y": Y, "canopy_height (cm)": HEIGHTS})
+    table.loc[4] = None, None, None, HEIGHTS.sum()
+    with pytest.warns(XchmWarning, match="totals"):
+        plots = read_plots(table, "canopy_height")
+    assert plots.units == {"canopy_height": "cm"}
+    np.testing.assert_array_equal(plots.values["canopy_height"], HEIGHTS)
+    with pytest.raises(LabelError, match="No position is given for plot e"):
+        read_plots(table.assign(plot=list("abcde")), "canopy_height")

@@ -24,6 +24,7 @@ _OTHER_HEIGHTS = re.compile(
     r"breast|brust|stump|gel(ä|ae)nde|ansatz|error|growth|change|\b(sd|std)\b"
 )
 _BIOMASS_WORDS = re.compile(r"biomas|agb")
+_BRACKETS = str.maketrans("\uff08\uff09", "()")  # East Asian keyboards type wide ones.
 _ANY_TARGET = {"value", "values", "val", "label", "target", "z"}
 _IMPERIAL = re.compile(r"\b(ft|feet|foot|inch|inches|acres?|lbs?)\b| in$")
 _FIA_HEIGHTS, _FIA_KEYS = {"HT", "ACTUALHT"}, {"PLT_CN", "SPCD", "TPA_UNADJ", "STATECD", "INVYR"}
@@ -40,11 +41,12 @@ def _words(name: object) -> list[str]:
 
 def plain(name: object) -> str:
     """Without case, spacing or units."""
-    bare = _words(re.sub(r"\(.*\)|\[.*\]", "", str(name)))
+    bare = _words(re.sub(r"\(.*\)|\[.*\]", "", str(name).translate(_BRACKETS)))
     return "".join(w for w in bare if w not in _FILLERS | _DEGREES and not metres_in(w))
 
 
 def units_of(name: str) -> str | None:
+    name = name.translate(_BRACKETS)
     if (bracketed := re.search(r"[(\[]\s*(?:in )?(.+?)\s*[)\]]", name)) and not bracketed[
         1
     ].isdigit():

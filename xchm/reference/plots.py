@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from xchm.errors import LabelError, some
+from xchm.errors import LabelError, some, warn
 from xchm.reference import columns
 from xchm.reference.reading import Reading
 from xchm.reference.survey import Survey
+from xchm.reference.tables import is_missing
 from xchm.reference.units import Gauge
 
 MOST_PLOTS, MOST_TARGETS = 2000, 12  # Their forests then fit in a model file.
@@ -61,6 +62,13 @@ def read_plots(
         table[reading.target] = gauge(gauge.without_codes(values))
     measured, names = table.notna().any(axis=1).to_numpy(), _names(survey)
     placed = np.isfinite(shapely.bounds(shapes)).all(1)
+    # Under the last plot, a number with neither a position nor a name is a total.
+    below = ~np.logical_or.accumulate(placed[::-1])[::-1] & placed.any()
+    if (totals := measured & below & _is_nameless(survey)).any():
+        warn(
+            f"These rows are taken for totals, and are left out: {some(survey.table.index[totals])}."
+        )
+        measured = measured & ~totals
     if measured.sum() > MOST_PLOTS:
         raise LabelError(f"There are {measured.sum():,} plots. Select at most {MOST_PLOTS:,}.")
     if (unplaced := measured & ~placed).any():
@@ -109,6 +117,12 @@ def _variables(targets: Targets) -> dict[str, str]:
 def _texts(column: pd.Series) -> np.ndarray:
     """A spreadsheet's 7.0 is a CSV's 7."""
     return np.array([str(cell).strip().removesuffix(".0") for cell in column])
+
+
+def _is_nameless(survey: Survey) -> np.ndarray:
+    if column := columns.id_column(survey.others):
+        return survey.table[[column]].iloc[:, 0].map(is_missing).to_numpy(bool)
+    return np.ones(len(survey.table), bool)
 
 
 def _names(survey: Survey) -> np.ndarray:

@@ -218,6 +218,8 @@ def read_points(source: Any, reading: Reading, grid: Grid | None) -> Iterator[Po
     if (rh := heights.get(name)) is not None and reading.rh not in (None, rh):
         raise LabelError(f"rh{reading.rh} is wanted, and the table has {name}. Pass its rh=.")
     x, y, values, gauge = survey.points(name, reading)
+    if empty := int((np.isfinite(x + y) & ~np.isfinite(values)).sum()):
+        notice(f"{empty:,} of {len(values):,} rows have no value under {name!r}, and are not used.")
     good = gedi.good_rows(survey.table, reading, rh is not None)
     values = np.where(good, values, np.nan)
     if rh is None:
