@@ -137,6 +137,7 @@ def _write(ortho, repeats, path):
     }
     profile |= {"crs": ortho.rio.crs, "transform": ortho.rio.transform()}
     with rasterio.open(path, "w", "GTiff", side * repeats, side * repeats, **profile) as file:
+        file.update_tags(xchm_simulated=1)
         file.descriptions = ortho.attrs["long_name"]
         for top, left in product(range(0, side * repeats, side), repeat=2):
             file.write(ortho.values, window=((top, top + side), (left, left + side)))

@@ -66,7 +66,7 @@ def read_plots(
     below = ~np.logical_or.accumulate(placed[::-1])[::-1] & placed.any()
     if (totals := measured & below & _is_nameless(survey)).any():
         warn(
-            f"These rows are taken for totals, and are left out: {some(survey.table.index[totals])}."
+            f"These rows are left out as totals: {some(survey.table.index[totals])}."
         )
         measured = measured & ~totals
     if measured.sum() > MOST_PLOTS:
