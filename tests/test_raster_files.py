@@ -204,3 +204,9 @@ def test_a_crs_in_an_attribute(attrs):
     for form in cube.assign_attrs(attrs), cube.assign(red=cube.red.assign_attrs(attrs)):
         found = form.chm.prepare()
         assert (found.rio.crs, found.rio.transform()) == ("EPSG:32633", TRANSFORM)
+
+
+@pytest.mark.parametrize("decimals", [0, 1])
+def test_noise_around_the_ground_is_no_code(decimals):
+    noise = np.random.default_rng(0).normal(0, 1.5, (80, 80)).round(decimals)
+    assert_allclose(xchm.rasterize(raster(noise), raster(noise)), noise, atol=1e-6)

@@ -65,9 +65,7 @@ def read_plots(
     # Under the last plot, a number with neither a position nor a name is a total.
     below = ~np.logical_or.accumulate(placed[::-1])[::-1] & placed.any()
     if (totals := measured & below & _is_nameless(survey)).any():
-        warn(
-            f"These rows are left out as totals: {some(survey.table.index[totals])}."
-        )
+        warn(f"These rows are left out as totals: {some(survey.table.index[totals])}.")
         measured = measured & ~totals
     if measured.sum() > MOST_PLOTS:
         raise LabelError(f"There are {measured.sum():,} plots. Select at most {MOST_PLOTS:,}.")

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -51,6 +51,7 @@ class Gauge:
     units: str | None
     factor: float
     reading: Reading
+    _reported: set[float] = field(default_factory=set, compare=False)
 
     @classmethod
     def of(cls, declared: str | None, reading: Reading, crs: Any = None) -> Gauge:
@@ -80,7 +81,8 @@ class Gauge:
             codes = _height_codes(raw, self.factor)
         else:
             codes = _missing_codes(raw, bool(_NEVER_NEGATIVE.search(self.reading.target)))
-        if codes and not quiet:
+        if not (quiet or self._reported.issuperset(codes)):
+            self._reported.update(codes)
             warn(
                 f"The reference holds {', '.join(f'{code:g}' for code in codes)}, which can't be "
                 f"its {self.reading.target}. xchm takes that for a code, as for water, snow or no "
@@ -108,7 +110,12 @@ class Gauge:
 
 
 def _whole(values: np.ndarray) -> list[float]:
-    return np.unique(values[values == np.rint(values)]).tolist()
+    """Give the whole numbers that are more frequent than the fractions around them."""
+    rounded = np.rint(values)
+    numbers, counts = np.unique(values[values == rounded], return_counts=True)
+    around = np.sort(rounded)
+    near = np.searchsorted(around, numbers, "right") - np.searchsorted(around, numbers)
+    return numbers[2 * counts > near].tolist()
 
 
 def _height_codes(raw: np.ndarray, factor: float) -> list[float]:
@@ -117,7 +124,7 @@ def _height_codes(raw: np.ndarray, factor: float) -> list[float]:
     Elevations and centimetres leave no such gap. They stay, so that they are refused.
     """
     below = _whole(raw[raw * factor <= -0.3])
-    if factor != 1:  # In small units, a negative whole number may be noise around the ground.
+    if factor != 1 or {-1, -2, -3} <= set(below):  # These may be noise around the ground.
         below = [code for code in below if code in (-9, -99) and factor > 0.3]
     near = raw[raw * factor >= _LOWEST_CODE - 9]
     above = _whole(near)
