@@ -1,9 +1,11 @@
 """Open a reference raster without reading its pixels."""
 
+import atexit
+import gc
 import os
 import warnings
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -124,10 +126,17 @@ def raster_tables(path: str) -> list[str]:
         return []
 
 
+@cache
+def _collect_at_exit() -> None:
+    """A rasterio file that is collected while Python shuts down prints an empty error."""
+    atexit.register(gc.collect)
+
+
 def _open_file(source: Any, layer: str | None) -> xr.DataArray | xr.Dataset:
     import rioxarray
     from rasterio.errors import RasterioError
 
+    _collect_at_exit()
     path = user_path(source) if isinstance(source, str | os.PathLike) else source
     options: dict[str, Any] = {"mask_and_scale": True, "cache": False}
     suffix = suffix_of(path) if isinstance(path, str) else ""
