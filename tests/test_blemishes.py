@@ -13,6 +13,7 @@ from tests.helpers import QUICK, TRANSFORM, random_model, raster
 from tests.servers import serving
 from xchm import AssetError, CubeError, XchmWarning
 from xchm.cli import main
+from xchm.imagery.stac.blemishes import may_leave_out
 
 DAYS = pd.date_range("2023-04-01T10:00", periods=48, freq="3D")
 
@@ -171,3 +172,9 @@ def test_landsat_items_are_refused(clean):
     item["properties"]["platform"] = "landsat-9"
     with pytest.raises(CubeError, match="not from Sentinel-2"):
         xchm.open_stac(item)
+
+
+@pytest.mark.parametrize(("items", "most"), [(19, 0), (20, 1), (60, 3), (122, 7)])
+def test_the_limit_for_one_cause(items, most):
+    assert may_leave_out(most, items)
+    assert not may_leave_out(most + 1, items)

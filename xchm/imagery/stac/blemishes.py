@@ -1,5 +1,6 @@
 """The items that a cube does without, and how many of them it may do without unasked."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
@@ -35,8 +36,9 @@ type Blemishes = Mapping[str, Blemish]  # By the item's id.
 
 
 def may_leave_out(count: int, items: int) -> bool:
-    """Say whether this many items may be left out for one cause."""
-    return count <= MOST_OF_ONE_CAUSE * items
+    """Say whether this many items may be left out for one cause. The limit is rounded up."""
+    share = MOST_OF_ONE_CAUSE * items
+    return count <= (math.ceil(round(share, 6)) if share >= 1 else 0)
 
 
 def are_too_many(blemishes: Blemishes, items: int, skip: Collection[str]) -> bool:
