@@ -178,3 +178,14 @@ def test_landsat_items_are_refused(clean):
 def test_the_limit_for_one_cause(items, most):
     assert may_leave_out(most, items)
     assert not may_leave_out(most + 1, items)
+
+
+def test_one_listing_checks_a_copernicus_product(clean, s3):
+    folder, items = clean
+    s3.fs.makedirs("eodata", exist_ok=True)
+    s3.fs.put(f"{folder}/", "s3://eodata/year", recursive=True)
+    s3.fs.rm_file("s3://eodata/year/day03/B08.tif")
+    s3.log.clear()
+    with pytest.warns(XchmWarning, match="B08 of item day03"):
+        xchm.open_stac(moved(items[:20], folder, "s3://eodata/year"))
+    assert len(s3.log) == 20

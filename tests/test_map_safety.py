@@ -226,3 +226,20 @@ def test_a_report_draws_the_plots_only_on_request(inventory, tmp_path):
     assert not shows(cube.chm.rasterize(plots))
     assert shows(plots, show_plots=True)
     assert shows(pd.DataFrame(plots).rename(columns={"height": "rh98"}))
+
+
+def test_a_cube_and_a_map_in_an_object_store_are_checked_too(cube, model, s3, monkeypatch):
+    cube.chm.prepare().to_zarr(f"{s3.bucket}/cube.zarr", zarr_format=2)
+
+    def predicted():
+        return xr.open_zarr(f"{s3.bucket}/cube.zarr").chm.predict(model)
+
+    for name in "ab":
+        interrupted(predicted(), f"{s3.bucket}/{name}.zarr", monkeypatch)
+    predicted().chm.to_zarr(f"{s3.bucket}/a.zarr")
+    zarr.open_array(f"{s3.bucket}/cube.zarr/B04", mode="r+")[0] = 0.03
+    with pytest.raises(StoreError, match="unfinished map"):
+        predicted().chm.to_zarr(f"{s3.bucket}/b.zarr")
+    s3.fs.rm_file(f"{s3.bucket}/a.zarr/height/0.0")
+    with pytest.raises(StoreError, match="not whole"):
+        xchm.open_map(f"{s3.bucket}/a.zarr")

@@ -86,6 +86,6 @@ class EditCheck:
         return (
             "The map's values were changed after predict, as by arithmetic, so its error bars no "
             "longer hold. For a difference, use later.chm.change(earlier). For other units, "
-            "multiply the results of this call instead. If you have changed the variance to match, "
-            f"by the square of any factor, {then}."
+            "multiply the results of this call instead. If you have only rounded the values, or "
+            f"have scaled the variance by the square of the same factor, {then}."
         )

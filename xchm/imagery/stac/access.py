@@ -66,7 +66,8 @@ class Access:
         if len(hrefs) > 1 and all(map(providers.is_copernicus, hrefs.values())):
             # Its requests are rationed, and one listing answers for all of a product's files.
             folder = "s3://" + posixpath.commonpath(href.split("://")[1] for href in hrefs.values())
-            sizes = self._from_store(folder, lambda store, path: store.du(path, total=False))
+            found = self._from_store(folder, lambda store, path: store.find(path, detail=True))
+            sizes = {path: facts["size"] for path, facts in found.items()}
             return [name for name, href in hrefs.items() if not sizes.get(href.split("://")[1])]
         return [name for name, href in hrefs.items() if self._is_gone(href)]
 
