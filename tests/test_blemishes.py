@@ -15,6 +15,8 @@ from xchm import AssetError, CubeError, XchmWarning
 from xchm.cli import main
 from xchm.imagery.stac.blemishes import may_leave_out
 
+pytestmark = pytest.mark.filterwarnings("error::xchm.XchmWarning")
+
 DAYS = pd.date_range("2023-04-01T10:00", periods=48, freq="3D")
 
 

@@ -12,6 +12,8 @@ from xchm import LabelError
 from xchm.reference import clouds, las
 from xchm.reference.reading import Reading
 
+pytestmark = pytest.mark.filterwarnings("error::xchm.XchmWarning")
+
 HEIGHTS = np.random.default_rng(0).uniform(2, 30, (6, 8)).astype(np.float32)
 LIKE = raster(HEIGHTS)
 

@@ -20,6 +20,8 @@ from xchm.cli import main
 from xchm.mapping import record
 from xchm.mapping.storage.journal import Journal
 
+pytestmark = pytest.mark.filterwarnings("error::xchm.XchmWarning")
+
 
 def whole(out):
     return geopandas.GeoSeries([shapely.box(*out.rio.bounds())], crs=out.rio.crs)

@@ -16,6 +16,8 @@ import xchm
 from tests.helpers import NORTH, TRANSFORM, WEST, made_map, raster, raw_cube
 from xchm import CubeError, LabelError, XchmWarning
 
+pytestmark = pytest.mark.filterwarnings("error::xchm.XchmWarning")
+
 LIKE, METRE = raster(np.zeros((8, 8))), Affine(1, 0, WEST, 0, -1, NORTH)
 TREES = np.full((80, 80), 20, "f4")
 WESTERN_HALF = np.tile([20] * 4 + [np.nan] * 4, (8, 1))

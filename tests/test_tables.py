@@ -21,6 +21,8 @@ from xchm import LabelError, XchmWarning
 from xchm.reference.notation import decimal_degrees
 from xchm.reference.plots import read_plots
 
+pytestmark = pytest.mark.filterwarnings("error::xchm.XchmWarning")
+
 # The centres of every other pixel in the top row.
 X, Y = WEST + 5 + 20 * np.arange(4), np.full(4, NORTH - 5)
 LON, LAT = Transformer.from_crs(32633, 4326, always_xy=True).transform(X, Y)
