@@ -1,6 +1,6 @@
 """``predict`` and a training step beside their peers: 6 members, 40 dates, 13 bands.
 
-    ./run pytest benchmarks/test_predict_speed.py
+    ./run pytest benchmarks/test_predict_speed.py -o faulthandler_timeout=0
 
 The imagery is simulated, and 512 px square unless ``$XCHM_BENCHMARK_SIZE`` says otherwise. The
 model is trained here first, as its halo and its tolerance of rounding must be real ones.

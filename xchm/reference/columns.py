@@ -47,9 +47,8 @@ def plain(name: object) -> str:
 
 def units_of(name: str) -> str | None:
     name = name.translate(_BRACKETS)
-    if (bracketed := re.search(r"[(\[]\s*(?:in )?(.+?)\s*[)\]]", name)) and not bracketed[
-        1
-    ].isdigit():
+    bracketed = re.search(r"[(\[]\s*(?:in )?(.+?)\s*[)\]]", name)
+    if bracketed and not bracketed[1].isdigit():  # The 98 of rh[98] is no unit.
         return bracketed[1]
     words = _words(name)
     if len(words) > 1 and metres_in(words[-1]):

@@ -64,7 +64,8 @@ def read_plots(
     placed = np.isfinite(shapely.bounds(shapes)).all(1)
     # Under the last plot, a number with neither a position nor a name is a total.
     below = ~np.logical_or.accumulate(placed[::-1])[::-1] & placed.any()
-    if (totals := measured & below & _is_nameless(survey)).any():
+    nameless = True if (ids := survey.ids) is None else ids.map(is_missing).to_numpy(bool)
+    if (totals := measured & below & nameless).any():
         warn(f"These rows are left out as totals: {some(survey.table.index[totals])}.")
         measured = measured & ~totals
     if measured.sum() > MOST_PLOTS:
@@ -117,13 +118,7 @@ def _texts(column: pd.Series) -> np.ndarray:
     return np.array([str(cell).strip().removesuffix(".0") for cell in column])
 
 
-def _is_nameless(survey: Survey) -> np.ndarray:
-    if column := columns.id_column(survey.others):
-        return survey.table[[column]].iloc[:, 0].map(is_missing).to_numpy(bool)
-    return np.ones(len(survey.table), bool)
-
-
 def _names(survey: Survey) -> np.ndarray:
-    if column := columns.id_column(survey.others):
-        return np.array([f"plot {text}" for text in _texts(survey.table[[column]].iloc[:, 0])])
+    if (ids := survey.ids) is not None:
+        return np.array([f"plot {text}" for text in _texts(ids)])
     return np.array([f"row {number}" for number in survey.table.index])

@@ -63,6 +63,12 @@ class Survey:
     def others(self) -> list[str]:
         return [name for name in self.table.columns if name not in self.position]
 
+    @property
+    def ids(self) -> pd.Series | None:
+        """The column that names the plots, if there is one."""
+        column = columns.id_column(self.others)
+        return self.table[[column]].iloc[:, 0] if column else None
+
     def points(self, name: str, reading: Reading) -> tuple[Any, Any, np.ndarray, Gauge]:
         """Give x, y, the column's numbers, and what converts those."""
         import shapely
@@ -242,9 +248,9 @@ def _with_plot_positions(
     if not (measured & unplaced).any():
         return x, y
     rows = survey.table.index
-    if column := columns.id_column(survey.others):
-        ids = survey.table[[column]].iloc[:, 0]
-        ids = pd.Series([None if is_missing(c) else str(c).strip() for c in ids.tolist()])
+    if (cells := survey.ids) is not None:
+        column = cells.name
+        ids = pd.Series([None if is_missing(c) else str(c).strip() for c in cells.tolist()])
         last_placed = np.flatnonzero(~unplaced).max(initial=0)
         nameless = measured & unplaced & ids.isna().to_numpy()
         if nameless[:last_placed].any():

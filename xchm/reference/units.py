@@ -112,10 +112,9 @@ class Gauge:
 def _whole(values: np.ndarray) -> list[float]:
     """Give the whole numbers that are more frequent than the fractions around them."""
     rounded = np.rint(values)
-    numbers, counts = np.unique(values[values == rounded], return_counts=True)
-    around = np.sort(rounded)
-    near = np.searchsorted(around, numbers, "right") - np.searchsorted(around, numbers)
-    return numbers[2 * counts > near].tolist()
+    numbers, groups, sizes = np.unique(rounded, return_inverse=True, return_counts=True)
+    exact = np.bincount(groups[values == rounded], minlength=len(numbers))
+    return numbers[2 * exact > sizes].tolist()
 
 
 def _height_codes(raw: np.ndarray, factor: float) -> list[float]:
