@@ -33,10 +33,9 @@ from benchmarks.networks import (
     training_steps,
 )
 from benchmarks.sizes import TINY, sized
-from xchm.networks.architectures import NETWORKS, fused_engine, gpu_ensemble, trainable
-from xchm.networks.feeding import Feeder
-from xchm.networks.plain import Plain
-from xchm.networks.scaling import standardise
+from xchm.engines.pytorch import Feeder, Plain
+from xchm.engines.select import NETWORKS, fused_engine, gpu_ensemble, trainable
+from xchm.networks.inputs import standardise
 
 ON_CPU = TINY and not torch.cuda.is_available()
 GPU = torch.device("cpu") if ON_CPU else torch.device("cuda", 0)

@@ -26,10 +26,9 @@ import xchm
 from benchmarks.data import folder
 from benchmarks.processes import peak_megabytes
 from benchmarks.sizes import sized
-from xchm.networks.dimensions import PLOT_METHODS
-from xchm.training.plots.folds import deal, rotate
-from xchm.training.plots.forest import tuned_forest, walk
-from xchm.training.plots.study import open_study
+from xchm.drone.forest import tuned_forest, walk
+from xchm.drone.plot_dataset import deal, open_study, rotate
+from xchm.networks.registry import PLOT_METHODS
 
 SITES = {"kootenay": ("kootenayOrtho.tif", 10.0), "soy": ("soy_ortho.tif", 0.6)}
 _MOST_PLOTS = sized(120, 25)
@@ -91,7 +90,7 @@ def paper_features(tile, levels):
 
 def paper_forest(path, size, plots):
     """Our tuning and splits, on scikit-image's features."""
-    from xchm.networks.plots.features import plant_levels
+    from xchm.drone.features import plant_levels
 
     study, generator = open_study(path, plots, ["height"], size), np.random.default_rng(0)
     levels, labels, scores = plant_levels(study.tiles, study.bands), study.labels[:, 0], []

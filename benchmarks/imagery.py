@@ -5,7 +5,7 @@ import pandas as pd
 from scipy.ndimage import gaussian_filter
 
 from tests.catalogues import METRES, make_item, write_item
-from xchm.imagery.bands import BANDS
+from xchm.imagery.sentinel2 import BANDS
 
 L2A = [band for band in BANDS if band != "B10"]
 _BLOCKS = {10: 1024, 20: 512, 60: 256}

@@ -8,12 +8,12 @@ import torch
 from torch.nn import functional as F
 
 from benchmarks.sizes import sized
-from xchm.networks.architectures import NETWORKS
-from xchm.networks.devices import exclusive
-from xchm.networks.dimensions import convolutions
-from xchm.networks.scaling import standardise
-from xchm.training.recipe import HABITS, Recipe
-from xchm.training.step import Stepper
+from xchm.engines.devices import exclusive
+from xchm.engines.select import NETWORKS
+from xchm.networks.inputs import standardise
+from xchm.networks.registry import convolutions
+from xchm.training.config import HABITS, Recipe
+from xchm.training.optim import Stepper
 
 MEMBERS, DATES, BANDS = sized((6, 40, 13), (1, 3, 13))
 SCALING = (7.2,) * BANDS, (0.6,) * BANDS

@@ -17,9 +17,9 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from xchm.networks.cpu.bfloat16 import has_bfloat16
-from xchm.networks.cpu.simd import INSTRUCTIONS
-from xchm.networks.dimensions import HIDDEN
+from xchm.engines.cpu.recurrence import has_bfloat16
+from xchm.engines.cpu.simd import INSTRUCTIONS
+from xchm.networks.registry import HIDDEN
 
 # Both runtimes would report their use to their makers.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

@@ -21,9 +21,9 @@ import xchm
 from benchmarks.networks import BANDS, DATES, FLOP, seconds, training_steps
 from benchmarks.peers import FLOATS, PEERS
 from benchmarks.sizes import TINY, sized
-from xchm.networks.cpu.choice import fastest_engine
-from xchm.networks.scaling import standardise
-from xchm.networks.threads import one_thread
+from xchm.engines.cpu.recurrence import fastest_engine
+from xchm.engines.devices import one_thread
+from xchm.networks.inputs import standardise
 
 SIZE, CPU = int(os.environ.get("XCHM_BENCHMARK_SIZE", sized(512, 64))), torch.device("cpu")
 TILES = sized((SIZE // 2, SIZE // 4, SIZE // 8), (SIZE // 2,))

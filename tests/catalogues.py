@@ -10,8 +10,8 @@ from affine import Affine
 from rasterio.warp import transform_bounds
 
 from tests.helpers import NORTH, WEST
-from xchm.grid import transformer
-from xchm.imagery.bands import BANDS
+from xchm.core.grid import transformer
+from xchm.imagery.sentinel2 import BANDS
 
 METRES = dict.fromkeys(("B05", "B06", "B07", "B8A", "B11", "B12", "SCL"), 20) | {
     "B01": 60,

@@ -13,7 +13,7 @@ from distributed import Client, LocalCluster
 from hypothesis import settings
 
 import xchm
-import xchm.transfer
+import xchm.core.remote
 from tests.catalogues import moved, write_season
 from tests.helpers import random_model
 from tests.servers import SECRET, serving
@@ -89,7 +89,7 @@ def _loopback_only():
 
 @pytest.fixture(autouse=True)
 def _short_waits(monkeypatch):
-    monkeypatch.setattr(xchm.transfer, "FIRST_WAIT", 0.001)
+    monkeypatch.setattr(xchm.core.remote, "FIRST_WAIT", 0.001)
 
 
 @pytest.fixture(scope="session")

@@ -14,13 +14,13 @@ from scipy.special import expit
 from benchmarks.networks import lively_network
 from xchm.imagery.cube import inspect
 from xchm.imagery.slots import make_slots
-from xchm.mapping.record import ErrorRecord
-from xchm.model import Model, Spec, Target
+from xchm.mapping.attributes import ErrorRecord
 from xchm.model.footprint import Footprint
-from xchm.uncertainty.calibration import Calibration
-from xchm.uncertainty.correlation import EVERYWHERE, Correlation
-from xchm.uncertainty.familiarity import Familiarity
-from xchm.uncertainty.residuals import Residuals
+from xchm.model.model import Model
+from xchm.model.spec import Spec, Target
+from xchm.uncertainty.applicability import Familiarity
+from xchm.uncertainty.calibration import Calibration, Residuals
+from xchm.uncertainty.correlogram import EVERYWHERE, Correlation
 
 WEST, NORTH = 500_000, 5_000_000
 TRANSFORM = Affine(10, 0, WEST, 0, -10, NORTH)

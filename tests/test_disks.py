@@ -16,8 +16,8 @@ import xarray as xr
 import xchm
 from xchm import StoreError
 from xchm.cli import main
-from xchm.mapping.storage import cog, maps
-from xchm.mapping.storage.journal import Journal
+from xchm.storage import geotiff, zarr
+from xchm.storage.journal import Journal
 
 resource = pytest.importorskip("resource")
 
@@ -88,7 +88,7 @@ def test_a_trained_model_outlives_a_file_that_cannot_be_saved(model, tmp_path, m
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr("xchm.cli.fit._train", train)
+    monkeypatch.setattr("xchm.cli.commands._train", train)
     assert main(["fit", "lidar.tif", "-o", "model"]) == 1
     spare = re.search(r"copy it from (.*)\.$", capsys.readouterr().err)[1]
     assert xchm.Model.load(spare).identity == model.identity
@@ -125,7 +125,7 @@ def test_a_run_does_not_discard_a_rival_that_began_just_after_it_looked(archive,
             archive.map.chm.to_zarr(tmp_path)
 
     with (
-        overtaken_by(begin, maps, "_begin"),
+        overtaken_by(begin, zarr, "_begin"),
         pytest.raises(StoreError, match="Another run"),
     ):
         (archive.map.height + 1).chm.to_zarr(tmp_path)
@@ -138,7 +138,7 @@ def test_two_runs_never_mix_their_geotiffs(archive, tmp_path):
         with pytest.raises(StoreError, match="Another run"):
             (archive.map + 1).chm.to_cog(tmp_path, overwrite=True)
 
-    with overtaken_by(rival, cog, "write_geotiff"):
+    with overtaken_by(rival, geotiff, "write_geotiff"):
         archive.map.chm.to_cog(tmp_path)
     for name, layer in archive.map.items():
         with rasterio.open(tmp_path / f"{name}.tif") as file:

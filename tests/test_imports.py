@@ -42,25 +42,23 @@ def test_the_verbs_leave_the_heavy_libraries_for_their_call():
 
 
 def test_the_networks_need_only_pytorch_and_triton():
-    folder = Path(xchm.__file__).parent / "networks"
-    paths = [*folder.glob("*.py"), *(folder.glob("cuda/*.py") if find_spec("triton") else [])]
+    folder = Path(xchm.__file__).parent
+    patterns = ["networks/*.py", "engines/*.py", *["engines/cuda/*.py"] * bool(find_spec("triton"))]
+    paths = [path for pattern in patterns for path in folder.glob(pattern)]
     names = {".".join(path.relative_to(folder).with_suffix("").parts) for path in paths}
-    names.remove("architectures")
-    absent = HEAVY - {"torch"} | {"msgspec", "pandas", "wrapt", "xarray"}
+    absent = HEAVY - {"torch"} | {"lazy_loader", "msgspec", "pandas", "wrapt", "xarray"}
     modules = imported_by(
         f"import sys; sys.modules.update(dict.fromkeys({absent}))\n"
-        + "\n".join(f"import xchm.networks.{name}" for name in names)
+        + "\n".join(f"import xchm.{name}" for name in names)
     )
-    assert "xchm.networks.plain" in modules
+    assert "xchm.engines.pytorch" in modules
 
 
 def test_type_checkers_and_completion_see_the_names_that_programs_get():
-    tree = ast.parse(Path(xchm.__file__).read_text())
-    block = next(node for node in tree.body if isinstance(node, ast.If))
-    typed = {alias.name: node.module for node in block.body for alias in node.names}
-    assert sorted(typed) == sorted(xchm.__all__) == [n for n in dir(xchm) if n[0] != "_"]
-    for name, module in typed.items():
-        assert getattr(xchm, name) is getattr(sys.modules[module], name)
+    stub = ast.parse(Path(xchm.__file__).with_suffix(".pyi").read_text())
+    typed = [alias.name for node in stub.body for alias in node.names]
+    assert sorted(typed) == sorted(xchm.__all__) == dir(xchm)
+    assert all(getattr(xchm, name).__doc__ for name in typed)
     assert not hasattr(xchm, "perdict")
 
 

@@ -20,10 +20,10 @@ from tests.catalogues import COG, JP2, moved, write_item
 from tests.servers import serving
 from tests.workspace import BANDS, write_workspace
 from xchm.cli import main
-from xchm.cli.arguments import make_parser
-from xchm.imagery import bands
+from xchm.cli.parser import make_parser
+from xchm.drone.methods import Settings
+from xchm.imagery import sentinel2
 from xchm.imagery.stac import providers
-from xchm.training.plots.learner import Settings
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -49,10 +49,10 @@ def workspace(tmp_path_factory):
 def user(workspace, tmp_path, monkeypatch):
     """A folder of the user's files, in which fits are short and every provider is our server."""
     monkeypatch.chdir(shutil.copytree(workspace.files, tmp_path / "user"))
-    monkeypatch.setattr("xchm.training.plan._MEMBERS", 1)
-    monkeypatch.setattr("xchm.training.recipe._STEPS", (2, 2))
+    monkeypatch.setattr("xchm.training.sites._MEMBERS", 1)
+    monkeypatch.setattr("xchm.training.config._STEPS", (2, 2))
     brief = partial(Settings, max_steps=1, unlabelled=8)
-    monkeypatch.setattr("xchm.training.plots.fit.Settings", brief)
+    monkeypatch.setattr("xchm.drone.fit_plots.Settings", brief)
     with serving(workspace.imagery) as server:
         server.pages = [moved(workspace.items, workspace.imagery, f"{server.url}/files")]
         for name, provider in providers.PROVIDERS.items():
@@ -106,7 +106,7 @@ def test_notebooks_are_kept_without_outputs():
 # Each provider's asset keys, the offset in its pixels, and what its items say of that.
 _BASELINE = {"s2:processing_baseline": "05.00"}
 _PROVIDERS = {
-    "earth_search": (bands.BANDS.get, 0, _BASELINE | {"earthsearch:boa_offset_applied": True}),
+    "earth_search": (sentinel2.BANDS.get, 0, _BASELINE | {"earthsearch:boa_offset_applied": True}),
     "planetary_computer": (str, 1000, _BASELINE),
     "copernicus": (
         "{}_10m".format,

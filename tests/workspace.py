@@ -12,7 +12,7 @@ import shapely
 
 import xchm
 from tests.helpers import QUICK
-from xchm.grid import transformer
+from xchm.core.grid import transformer
 
 BANDS = "B03", "B04", "B08"
 

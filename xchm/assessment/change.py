@@ -7,12 +7,12 @@ import numpy as np
 import xarray as xr
 from msgspec import structs
 
-from xchm.assessment.intervals import check_level
-from xchm.assessment.view import View, checked_estimate
+from xchm.assessment.summary import check_level
+from xchm.assessment.validated_map import View, checked_estimate
+from xchm.core.georeference import located
+from xchm.core.validation import LANDSCAPE, SIMULATED
 from xchm.errors import XchmError
-from xchm.grid import located
-from xchm.imagery.metadata import LANDSCAPE, SIMULATED
-from xchm.mapping.describe import raster_attrs
+from xchm.mapping.attributes import raster_attrs
 
 _COPIED = "Conventions", "source", "xchm_format", SIMULATED, LANDSCAPE
 

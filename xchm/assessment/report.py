@@ -10,26 +10,23 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from xchm.assessment import tables
-from xchm.assessment.cloudiness import cloud_cover
-from xchm.assessment.comparison import PAIRS, Comparison, Key
-from xchm.assessment.covariates import covariate, open_layer
-from xchm.assessment.figures.plot import drawn
-from xchm.assessment.spooling import computed
-from xchm.assessment.summaries import MUCH_UNFAMILIAR, epistemic_ratio, summary
-from xchm.assessment.terrain import aspect, slope
-from xchm.assessment.view import View
+from xchm.assessment import scores
+from xchm.assessment.comparison import PAIRS, Comparison, Key, covariate, open_layer
+from xchm.assessment.covariates import aspect, cloud_cover, slope
+from xchm.assessment.plotting import drawn
+from xchm.assessment.summary import MUCH_UNFAMILIAR, epistemic_ratio, summary
+from xchm.assessment.validated_map import View, computed
 from xchm.assessment.zonal import stand_means
 from xchm.assessment.zones import Zones
+from xchm.core.display import render
+from xchm.core.files import check_suffix, staged
+from xchm.core.grid import pixel_metres
+from xchm.core.validation import SIMULATED
 from xchm.errors import XchmError
-from xchm.files import check_suffix, staged
-from xchm.grid.ground import pixel_metres
-from xchm.imagery.metadata import SIMULATED
 from xchm.imagery.prepare import prepare
 from xchm.model.footprint import Footprint, Region
-from xchm.pages import render
 from xchm.reference.columns import position_columns
-from xchm.reference.opening import Reference
+from xchm.reference.sources import Reference
 
 MOST_STANDS = 5000
 _STAND_COLUMNS = 4
@@ -115,20 +112,20 @@ def _dates_of(view: View, cube: xr.Dataset | xr.DataArray) -> xr.Dataset:
 def _facts(
     view: View, comparison: Comparison | None, keys: dict[str, Key], show_plots: bool
 ) -> dict[str, Any]:
-    from xchm.assessment.figures.maps import draw_map
-    from xchm.assessment.figures.tables import DRAWERS
+    from xchm.assessment.map_figures import draw_map
+    from xchm.assessment.table_figures import DRAWERS
 
     found = {"summary": summary(view.data)}
     if "epistemic" in view.data:
         found["ratio"] = epistemic_ratio(view.data)
     if comparison:
-        sigmas, keys = tables.sigma_keys(view), {"class": tables.class_key(view, None)} | keys
+        sigmas, keys = scores.sigma_keys(view), {"class": scores.class_key(view, None)} | keys
         tallies = comparison.tally(sigmas | keys, pairs=True, optional=keys.keys())
-        found["score"] = tables.overall(comparison, sigmas, tallies)
-        found["reliability"] = tables.reliability(comparison, sigmas, tallies)
-        found["scatter"] = tables.scatter(comparison, tallies[PAIRS])
+        found["score"] = scores.overall(comparison, sigmas, tallies)
+        found["reliability"] = scores.reliability_table(comparison, sigmas, tallies)
+        found["scatter"] = scores.scatter_table(comparison, tallies[PAIRS])
         found |= {
-            n: tables.binned(comparison, k, tallies[n]) for n, k in keys.items() if n in tallies
+            n: scores.binned(comparison, k, tallies[n]) for n, k in keys.items() if n in tallies
         }
     pictures = {n: _picture(DRAWERS[t.attrs["xchm_table"]], t) for n, t in found.items()}
     pictures["map"] = _picture(draw_map, view, None)

@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
-from xchm.assessment.intervals import check_level
-from xchm.assessment.streaming import read
-from xchm.assessment.view import View, flag_share
+from xchm.assessment.summary import check_level
+from xchm.assessment.validated_map import View, flag_share, read
 from xchm.assessment.zones import Zones
+from xchm.core.windows import Window
 from xchm.errors import XchmError
-from xchm.grid import Window
 
 if TYPE_CHECKING:
     from geopandas import GeoDataFrame
@@ -68,7 +67,7 @@ def stand_means(view: View, zones: Zones, level: float) -> dict[str, np.ndarray]
     """`COLUMNS`."""
     import shapely
 
-    from xchm.assessment.weighing import weigh
+    from xchm.assessment.zonal_sums import weigh
 
     def layers(window: Window) -> list[np.ndarray]:
         estimate, variance, flag = read(view.layers, window)

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from xchm.core.files import public_name, user_path
+from xchm.core.geometry import geojson_crs, read_vector
+from xchm.core.grid import Grid, check_convertible
+from xchm.core.remote import redact
+from xchm.core.windows import Window
 from xchm.errors import XchmError
-from xchm.files import public_name, user_path
-from xchm.grid import Grid, Window
-from xchm.grid.ground import check_convertible
-from xchm.grid.vectors import geojson_crs, read_vector
-from xchm.logs import redact
 
 _POLYGONAL = -1, 3, 6, 7  # Shapely's numbers for none, polygons, multipolygons and collections.
 _LONGEST_EDGE = 1000  # Metres. Straight edges bend in another CRS.

@@ -5,22 +5,30 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any
 
-from xchm.cli.arguments import as_flags, make_parser
+from xchm.cli.parser import as_flags, make_parser
 from xchm.errors import LabelError, XchmError, XchmWarning
 
 INTERRUPTED = 130
-_MODULES = {"calibrate": "fit", "fit-plots": "plots", "compare-methods": "plots"}
+_RUNNERS = {
+    "calibrate": "commands:run_fit",
+    "compare-methods": "commands:run_plots",
+    "demo": "demo:run",
+    "fit": "commands:run_fit",
+    "fit-plots": "commands:run_plots",
+    "info": "commands:run_info",
+    "predict": "commands:run_predict",
+    "report": "commands:run_report",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = make_parser().parse_args(arguments)
     try:
-        module = _MODULES.get(options.command, options.command)
         with _plain_warnings():
-            import_module(f"xchm.cli.{module}").run(options)
+            resolve_name(f"xchm.cli.{_RUNNERS[options.command]}")(options)
     except (XchmError, OSError) as error:
         print(f"xchm: {as_flags(str(error), isinstance(error, LabelError))}", file=sys.stderr)
         return 1

@@ -8,20 +8,19 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from xchm.core.georeference import north_up
+from xchm.core.grid import MOST_STRETCH, Grid, stretch
+from xchm.core.validation import LANDSCAPE, SIMULATED
 from xchm.errors import CubeError
-from xchm.grid import Grid, north_up, stretch
-from xchm.grid.ground import MOST_STRETCH
-from xchm.imagery.bands import BANDS, find_layers, looks_like_landsat
-from xchm.imagery.coding import Coding
-from xchm.imagery.metadata import (
-    LANDSCAPE,
-    SIMULATED,
+from xchm.imagery.acquisitions import (
+    Pass,
     Record,
+    merge_passes,
     records_from_cube,
     records_from_items,
 )
-from xchm.imagery.passes import Pass, merge_passes
-from xchm.imagery.radiometry import settle_coding
+from xchm.imagery.radiometry import Coding, settle_coding
+from xchm.imagery.sentinel2 import BANDS, find_layers, looks_like_landsat
 
 # A scalar coordinate that marks a prepared cube: it outlives operations that drop attributes.
 MARK = "xchm_prepared"

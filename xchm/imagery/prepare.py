@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from xchm.grid import Grid
-from xchm.imagery.bands import BANDS
-from xchm.imagery.coding import Coding, mosaic, reflectance
+from xchm.core.grid import Grid
+from xchm.core.validation import SIMULATED
+from xchm.imagery.acquisitions import Pass
 from xchm.imagery.cube import MARK, Cube, inspect
-from xchm.imagery.metadata import SIMULATED
-from xchm.imagery.passes import Pass
-from xchm.imagery.sources import stac_layer
+from xchm.imagery.origins import stac_layer
+from xchm.imagery.radiometry import Coding, mosaic, reflectance
+from xchm.imagery.sentinel2 import BANDS
 
 _STANDARD_NAMES = {
     "L1C": "toa_bidirectional_reflectance",

@@ -1,7 +1,7 @@
-"""Settle how a cube's values are coded: from metadata, else from pixels, else refuse."""
+"""Infer how a cube's values are coded, and turn them into reflectance."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -9,16 +9,132 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from xchm.core.windows import Window
 from xchm.errors import CubeError
-from xchm.imagery import probe
-from xchm.imagery.bands import BANDS
-from xchm.imagery.coding import REFLECTANCE_LIMIT, SCALE, Coding
-from xchm.imagery.metadata import OFFSET, Record
+from xchm.imagery.acquisitions import OFFSET, Record
+from xchm.imagery.sentinel2 import BANDS
+
+SCALE = 10_000  # Digital numbers to one unit of reflectance.
+REFLECTANCE_LIMIT = 10  # No reflectance is this high, and no image's digital numbers this low.
+# As float32, so that a kernel that compares them with float32 need not widen it.
+_LOWEST, _SATURATED, _INFINITY = np.array([-999.5, 65_535, np.inf], np.float32)
+_DARKEST_MEDIAN = -400
+_WIDE_AREA = 1000  # Pixels.
 
 Layers = Mapping[str, xr.Variable]
 Records = Sequence[Sequence[Record]]
 # One window of each of the steps given.
 Sampler = Callable[[list[int]], Iterable[tuple[int, Mapping[str, np.ndarray]]]]
+
+_SIDE = 128
+# Dark over vegetation or water, and seldom negative.
+_DARK_FIRST = ("B10", "B04", "B11", "B12", "B03")
+
+
+@dataclass(frozen=True, eq=False)
+class Coding:
+    """The file's number is ``value * gain + undo[step]``; ``offset[step]`` comes off that."""
+
+    gain: int
+    undo: np.ndarray
+    offset: np.ndarray
+    nodata: Mapping[str, float]
+    zero_is_valid: bool = False
+
+    def terms(self, dtype: np.dtype, band: str, step: int) -> tuple[float, ...]:
+        """The gain, what to undo, nodata as ``dtype`` holds it, the least size, and the offset."""
+        nodata = self.nodata.get(band, np.nan)
+        nodata = dtype.type(nodata) if dtype.kind == "f" else nodata
+        least = 0.0 if self.zero_is_valid else 0.01
+        return self.gain, self.undo[step], nodata, least, self.offset[step]
+
+    def file_numbers(self, values: np.ndarray, band: str, step: int) -> np.ndarray:
+        """The digital numbers as the file had them, NaN where missing."""
+        if values.dtype == np.uint16 and band not in self.nodata and self.gain == 1:
+            numbers = values.astype(np.float32)  # What files hold; exact, and five times as fast.
+            if values.min() == 0 or values.max() == _SATURATED:
+                numbers[(values == 0) | (values == _SATURATED)] = np.nan
+            return numbers
+        gain, undo, nodata, least, _ = self.terms(values.dtype, band, step)
+        numbers = np.multiply(values, gain, dtype=np.float64)
+        numbers += undo
+        low, high = (f.reduce(numbers, None, initial=1) for f in (np.fmin, np.fmax))
+        # Most images have nothing missing but their NaNs.
+        if low < (least or _LOWEST) or high >= _SATURATED or band in self.nodata:
+            numbers[is_missing(numbers, values, nodata, least)] = np.nan
+        return numbers
+
+    def decode(self, values: np.ndarray, band: str, step: int) -> np.ndarray:
+        """Reflectance times `SCALE`, NaN where missing."""
+        numbers = self.file_numbers(values, band, step)
+        if offset := float(self.offset[step]):
+            numbers -= offset
+        self._check(numbers, band, step)
+        return numbers
+
+    def follow(
+        self, band: str, steps: Sequence[int], clouds: Any, guides: Iterable[np.ndarray]
+    ) -> np.ndarray:
+        """Mosaic a cloud layer as the band is, since a cloud layer's own zero may be a value."""
+        if len(steps) == 1:
+            return clouds[0]
+        pairs = zip(guides, steps, strict=True)
+        valid = [np.isfinite(self.file_numbers(guide, band, step)) for guide, step in pairs]
+        return np.take_along_axis(np.asarray(clouds), np.argmax(valid, axis=0)[None], 0)[0]
+
+    def _check(self, numbers: np.ndarray, band: str, step: int) -> None:
+        """Metadata outlives arithmetic on the pixels, so it may no longer describe them."""
+        stride = sample_stride(numbers.shape)
+        known = numbers[::stride, ::stride]
+        known = known[np.isfinite(known)]
+        if not known.size:
+            return
+        typical = np.median(known)
+        if is_ordinary(typical, self.offset[step], self.gain):
+            return
+        seen = f"{band} has a median reflectance of {typical / SCALE:.3g} at time step {step}"
+        fractional = 0 < typical + self.offset[step] < 1 and self.gain == 1
+        if typical > REFLECTANCE_LIMIT * SCALE or fractional:
+            raise CubeError(
+                f"{seen}: the cube mixes digital numbers and reflectance, or was rescaled after "
+                "prepare. Prepare each source as loaded, and combine or mask afterwards."
+            )
+        # Atmospheric correction can push the two blue bands below zero over wide areas.
+        if typical < _DARKEST_MEDIAN and known.size >= _WIDE_AREA and band not in ("B01", "B02"):
+            raise CubeError(
+                f"{seen}: the offset came off twice. If you subtracted it yourself, call "
+                ".chm.prepare(offset=0); else prepare the cube as loaded, before any arithmetic."
+            )
+
+
+def is_missing(numbers: Any, values: Any, nodata: float, least: float) -> Any:
+    """Of a file's numbers and the values that they came from: arrays, or scalars in a kernel."""
+    impossible = (numbers < _LOWEST) | (numbers == _SATURATED) | (numbers == _INFINITY)
+    return impossible | ((-least < numbers) & (numbers < least)) | (values == nodata)
+
+
+def is_ordinary(number: Any, offset: float, gain: float) -> bool:
+    """Whether a decoded number lies in the range in which no median is refused."""
+    whole = gain != 1 or number + offset >= 1
+    return whole and _DARKEST_MEDIAN <= number <= REFLECTANCE_LIMIT * SCALE
+
+
+def sample_stride(shape: tuple[int, ...]) -> int:
+    return max(min(shape[0], shape[1]) // 64, 1)
+
+
+def mosaic(decoded: Iterator[np.ndarray]) -> np.ndarray:
+    """Fill the first layer's holes from the others, taking no more of them than that needs."""
+    numbers = next(decoded)
+    while np.isnan(numbers.min()) and (below := next(decoded, None)) is not None:
+        np.copyto(numbers, below, where=np.isnan(numbers))
+    return numbers
+
+
+def reflectance(numbers: np.ndarray) -> np.ndarray:
+    numbers /= SCALE
+    return numbers.astype(np.float32, copy=False)
+
 
 _DARK = 800  # With the offset, this would be a reflectance of -0.02.
 _OFFSET_INTRODUCED = np.datetime64("2022-01-25")
@@ -33,7 +149,7 @@ def settle_coding(
     stated = None if offset is None else _stated_offsets(offset, len(times))
     none = np.zeros(len(times))
     coding = Coding(1, none, none, _nodata(bands))
-    band = probe.dark_bands(list(bands))[0]
+    band = dark_bands(list(bands))[0]
     sample = np.empty(0)
     if bands[band].dtype.kind == "f":
         trusted = origin == "prepared" and stated is None and bands[band].chunks is not None
@@ -92,8 +208,8 @@ def _clearest_first(records: Records) -> list[int]:
 
 
 def _first_values(band: xr.Variable, nodata: float | None, steps: list[int]) -> np.ndarray:
-    for window in probe.windows(band.shape):
-        for _, sample in probe.read({"band": band}, steps, window):
+    for window in sample_windows(band.shape):
+        for _, sample in read_sample({"band": band}, steps, window):
             values = sample["band"]
             values = values[np.isfinite(values) & (values != 0) & (values > -OFFSET)]
             if (values := values[values != nodata]).size:
@@ -131,14 +247,14 @@ def _shares_under(
 
 
 def _dark_layers(layers: Layers) -> dict[str, xr.Variable]:
-    return {name: layers[name] for name in probe.dark_bands([n for n in layers if n in BANDS])}
+    return {name: layers[name] for name in dark_bands([n for n in layers if n in BANDS])}
 
 
 def _confirm_scaling(layers: Layers, coding: Coding, records: Records) -> None:
     """Accept edited values only if they come out as dark as real ground."""
     dark, steps = _dark_layers(layers), [i for i in _clearest_first(records) if coding.undo[i]]
-    for window in probe.windows(next(iter(dark.values())).shape):
-        for step, sample in islice(probe.read(dark, steps, window), 10):
+    for window in sample_windows(next(iter(dark.values())).shape):
+        for step, sample in islice(read_sample(dark, steps, window), 10):
             if _shares_under(_DARK + coding.offset[step], sample, coding, step) >= 0.01:
                 return
     raise CubeError(
@@ -152,8 +268,8 @@ def _unproven(
     layers: Layers, coding: Coding, steps: list[int], times: np.ndarray, records: Records
 ) -> list[int]:
     sampled = _dark_layers(layers) | {n: layers[n] for n in layers if n == "SCL"}
-    windows = probe.windows(next(iter(sampled.values())).shape)
-    rounds = [partial(probe.read, sampled, window=window) for window in windows]
+    windows = sample_windows(next(iter(sampled.values())).shape)
+    rounds = [partial(read_sample, sampled, window=window) for window in windows]
     return unproven_steps(rounds, coding, steps, times, records)
 
 
@@ -190,3 +306,32 @@ def unproven_steps(
     if undocumented and len(steps) >= 2 * len(unproven):
         return [step for step in unproven if step in shows_ground - leans]
     return unproven
+
+
+def dark_bands(bands: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys([b for b in _DARK_FIRST if b in bands] + list(bands)))[:3]
+
+
+def sample_windows(shape: tuple[int, ...]) -> list[Window]:
+    """Up to nine windows, the middle one first. They cover a small cube whole."""
+
+    def along(size: int) -> list[slice]:
+        if size <= 2 * _SIDE:
+            return [slice(0, size)]
+        starts = (round(size * share - _SIDE / 2) for share in (1 / 2, 1 / 6, 5 / 6))
+        return [slice(max(start, 0), start + _SIDE) for start in starts]
+
+    return [(rows, columns) for rows in along(shape[-2]) for columns in along(shape[-1])]
+
+
+def read_sample(
+    layers: Mapping[str, xr.Variable], steps: Sequence[int], window: Window
+) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
+    """Each step's window, read in growing batches, as callers often stop at the first."""
+    start, count = 0, 2
+    while batch := list(steps[start : start + count]):
+        cut = {name: layer[:, *window][batch] for name, layer in layers.items()}
+        loaded = xr.Dataset(cut).compute()
+        for i, step in enumerate(batch):
+            yield step, {name: loaded.variables[name].values[i] for name in layers}
+        start, count = start + count, min(4 * count, 128)

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from xchm.errors import CubeError
-from xchm.imagery.coding import Coding
-from xchm.imagery.passes import Pass
+from xchm.imagery.acquisitions import Pass
+from xchm.imagery.radiometry import Coding
 
 YEAR = 365
 PERIODS = (None, "year", "all")
@@ -115,6 +115,6 @@ class Recipe:
         wanted: Any = True,
     ) -> np.ndarray:
         """See `fill_slot`."""
-        from xchm.imagery.filling import fill_slot
+        from xchm.imagery.compositing import fill_slot
 
         return fill_slot(filled, self.bands, self.rankings[period][slot], read, coding, wanted)

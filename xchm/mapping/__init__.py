@@ -1,1 +1,1 @@
-"""From a cube and a model to a stored map."""
+"""From a cube and a model to a lazy map."""

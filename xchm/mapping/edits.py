@@ -12,8 +12,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from xchm.core.grid import Bounds, Frame, Grid, transformer
 from xchm.errors import XchmError
-from xchm.grid import Bounds, Frame, Grid, transformer
 
 CHECKSUM, GRID = "xchm_checksum", "xchm_grid"
 _BITS, _SAMPLE = 3, 4096

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from xchm.grid import spans, widen_span
+from xchm.core.windows import TILE, spans, widen_span
+from xchm.errors import XchmError
 from xchm.imagery.cube import Cube
-from xchm.imagery.pixels import Windows
+from xchm.imagery.readers import Windows
 from xchm.mapping.tile import LAYERS, Tile, map_tile
-from xchm.model import Model
-from xchm.networks.dimensions import receptive_radius
-from xchm.uncertainty import familiarity
+from xchm.model.model import Model
+from xchm.networks.registry import receptive_radius
+from xchm.uncertainty import applicability
 
 TILE_TASK = "xchm-tile"
 _LAYER_TASK = "xchm-layer"
@@ -54,7 +55,7 @@ class Job:
             halo = receptive_radius(self.model.spec.architecture, len(days))
             halo = halo if self.exact else min(halo, self.model.spec.halo)
             rows, columns = (
-                [widen_span(span, max(halo, familiarity.HALO), size) for span in self.spans(axis)]
+                [widen_span(span, max(halo, applicability.HALO), size) for span in self.spans(axis)]
                 for axis, size in enumerate(self.cube.grid.shape)
             )
             for (i, row), (j, column) in product(enumerate(rows), enumerate(columns)):
@@ -114,3 +115,39 @@ def _take(layers: np.ndarray, cut: tuple[Any, ...], dtype: np.dtype) -> np.ndarr
 def lasting_name(name: str) -> str:
     """An array's name without what a resumed run may change: the device, tokens, skipped items."""
     return name.rpartition("-")[0] if name.startswith(_LAYER_TASK) else name
+
+
+MOST_TILES = 1_000_000
+_SMALLEST_SHARE = 48 / TILE
+
+
+def tile_shape(shape: tuple[int, int], chunks: Any, largest: int = TILE) -> tuple[int, int]:
+    rows, columns = _sides(shape, chunks, largest)
+    if (count := -(-shape[0] // rows) * -(-shape[1] // columns)) > MOST_TILES:
+        raise XchmError(
+            f"The map would have {count:,} tiles of {rows} by {columns} px, over the limit of "
+            f"{MOST_TILES:,}. Split the area, or raise chunks=."
+        )
+    return rows, columns
+
+
+def _sides(shape: tuple[int, int], chunks: Any, largest: int) -> tuple[int, int]:
+    from dask.system import CPU_COUNT
+
+    if isinstance(chunks, dict) and chunks.keys() == {"y", "x"}:
+        chunks = chunks["y"], chunks["x"]
+    if chunks is not None:
+        sizes = np.asarray(chunks)
+        if sizes.shape not in ((), (2,)) or sizes.dtype.kind != "i" or sizes.min() < 1:
+            raise XchmError(
+                f"chunks= must be a number of pixels, or (rows, columns); got {chunks}."
+            )
+        return int(sizes.flat[0]), int(sizes.flat[-1])
+    # Equal tiles, so that no core waits for another, and at least one a core.
+    counts = [-(-size // largest) for size in shape]
+    while (tiles := counts[0] * counts[1]) % CPU_COUNT and tiles < 4 * CPU_COUNT:
+        axis = int(shape[1] / counts[1] > shape[0] / counts[0])
+        if shape[axis] / (counts[axis] + 1) < _SMALLEST_SHARE * largest:
+            break
+        counts[axis] += 1
+    return -(-shape[0] // counts[0]), -(-shape[1] // counts[1])

@@ -10,15 +10,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from xchm.grid import Window, widen
-from xchm.imagery.pixels import Reader
-from xchm.mapping.devices import borrowed
+from xchm.core.windows import Window, widen
+from xchm.imagery.readers import Reader
 from xchm.mapping.edits import with_checksum
-from xchm.mapping.pacing import clocks, computing
-from xchm.model import Model
+from xchm.mapping.scheduling import borrowed, clocks, computing
+from xchm.model.model import Model
 
 if TYPE_CHECKING:
-    from xchm.networks.architectures import Ensemble
+    from xchm.engines.select import Ensemble
 
 LAYERS = {
     **dict.fromkeys(("estimate", "variance", "aleatoric", "epistemic"), "float32"),
@@ -47,8 +46,8 @@ class Tile(NamedTuple):
 
 def load_ensemble(model: Model, device: str, half: bool) -> Ensemble:
     """Built once a process, on the worker: it knows which devices it has."""
-    from xchm.networks.architectures import build_ensemble
-    from xchm.networks.devices import choose_device
+    from xchm.engines.devices import choose_device
+    from xchm.engines.select import build_ensemble
 
     key = model.identity, half
     with _loading:

@@ -1,6 +1,1 @@
-"""The model and its file."""
-
-from xchm.model.ensemble import Model
-from xchm.model.spec import Spec, Target
-
-__all__ = ["Model", "Spec", "Target"]
+"""A trained model, its specification and its file."""

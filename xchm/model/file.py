@@ -7,12 +7,11 @@ from collections.abc import Mapping
 import msgspec
 import numpy as np
 
+from xchm.core.files import open_file, public_name, user_path
+from xchm.core.remote import TransferError, is_http, patiently, request
 from xchm.errors import ModelError
-from xchm.files import open_file, public_name, user_path
-from xchm.model.plot_spec import PlotSpec
-from xchm.model.spec import Spec
+from xchm.model.spec import PlotSpec, Spec
 from xchm.options import OPTIONS
-from xchm.transfer import TransferError, is_http, patiently, request
 
 FORMAT_VERSION = 1
 LARGEST_FILE = 128 * 2**20

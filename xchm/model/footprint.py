@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from msgspec import Struct, structs
 
+from xchm.core.grid import Grid, transformer
+from xchm.core.windows import Window
 from xchm.errors import ModelError
-from xchm.grid import Grid, Window, transformer
 
 _ROW = 2**32  # A pixel's number is its row times this, plus its column.
 _MOST_RUNS = 2**21

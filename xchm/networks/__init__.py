@@ -1,1 +1,1 @@
-"""Predictors: reference modules and the fast engines derived from them. Arrays only."""
+"""The architectures, each as one plain PyTorch module, and what they read."""

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from xchm.networks.dimensions import FEATURES, HARMONICS
-from xchm.networks.network import Network, State
+from xchm.networks.base import Network, State
+from xchm.networks.registry import FEATURES, HARMONICS
 
 # With bounded scores, a softmax over dates is a running sum.
 SCORE_LIMIT = 15.0

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from xchm.networks.dimensions import HIDDEN
-from xchm.networks.network import Network, State
+from xchm.networks.base import Network, State
+from xchm.networks.registry import HIDDEN
 
 
 class ConvLSTM(Network):

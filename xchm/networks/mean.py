@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from xchm.networks.dimensions import FEATURES
-from xchm.networks.network import Network, State
+from xchm.networks.base import Network, State
+from xchm.networks.registry import FEATURES
 
 
 class Mean(Network):

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from xchm.bars import notice
+from xchm.core.display import notice
+from xchm.core.files import open_file, public_name
+from xchm.core.grid import Grid
+from xchm.core.remote import redact
 from xchm.errors import LabelError
-from xchm.files import open_file, public_name
-from xchm.grid import Grid
-from xchm.logs import redact
+from xchm.reference.labels import Reading
 from xchm.reference.points import Points, on_grid, pixel_positions
-from xchm.reference.reading import Reading
-from xchm.reference.tables import to_numbers
-from xchm.reference.units import Gauge
+from xchm.reference.quantities import Gauge
+from xchm.reference.spreadsheets import to_numbers
 
 DEFAULT_RH = 98
 _FLAGS = ("l2a_quality_flag_rel3", "quality_flag")

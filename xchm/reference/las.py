@@ -10,13 +10,13 @@ from zipfile import BadZipFile
 
 import numpy as np
 
+from xchm.core.files import open_file, public_name
+from xchm.core.georeference import named_crs
+from xchm.core.grid import Bounds
+from xchm.core.remote import redact
 from xchm.errors import LabelError, some, warn
-from xchm.files import open_file, public_name
-from xchm.grid import Bounds
-from xchm.grid.reading import named_crs
-from xchm.logs import redact
-from xchm.reference.reading import Reading
-from xchm.reference.units import Gauge, metres_only, vertical_units
+from xchm.reference.labels import Reading
+from xchm.reference.quantities import Gauge, metres_only, vertical_units
 
 _CHUNK = 1_000_000
 # The classes of the LAS specification.

@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from xchm.bars import notice
+from xchm.core.display import notice
+from xchm.core.grid import Bounds, Grid, check_convertible, transformer
+from xchm.core.windows import Window, window_shape
 from xchm.errors import LabelError, warn
-from xchm.grid import Bounds, Grid, Window, transformer, window_shape
-from xchm.grid.ground import check_convertible
-from xchm.reference.labels import SIDE, Labels, no_overlap
-from xchm.reference.reading import Reading
-from xchm.reference.units import Gauge, common_units
+from xchm.reference.labels import SIDE, Labels, Reading, no_overlap
+from xchm.reference.quantities import Gauge, common_units
 
 GEDI_SLACK = 10.0  # The standard deviation of a shot's position, in metres.
 

@@ -2,22 +2,26 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 import xarray as xr
+from msgspec import structs
 
-from xchm.mapping.devices import check_device
-from xchm.mapping.predict import find_model
-from xchm.model import Model
-from xchm.networks.dimensions import Architecture
-from xchm.reference import rasterize
-from xchm.reference.opening import Reference
-from xchm.training import recipe as recipes
-from xchm.training.plan import Design, plan_sites, reading_for
-from xchm.training.recipe import Recipe, check_range
-from xchm.training.rule import Rule
-from xchm.training.sites import pair
+from xchm.core.validation import check_keywords, check_range
+from xchm.mapping.predict import check_coverage, check_match, find_model
+from xchm.mapping.scheduling import check_device
+from xchm.model.model import Model
+from xchm.networks.registry import Architecture
+from xchm.reference import sources
+from xchm.reference.quantities import check_units
+from xchm.reference.sources import KEYWORDS, Reference
+from xchm.training import config as recipes
+from xchm.training.config import Recipe
+from xchm.training.sites import Design, open_sites, pair, plan_sites, rank_periods, reading_for
+
+_DEFINITION = {"target", "aggregate", "cell", "rh"}
 
 
 def fit(
@@ -102,17 +106,17 @@ def fit(
     >>> sorted(tuned.scores["held-out blocks"])
     ['bias', 'coverage_90', 'mae', 'pixels', 'rmse']
     """
-    rasterize.check_keywords(keywords, rasterize.KEYWORDS | recipes.KEYWORDS | {"recipe", "buffer"})
+    check_keywords(keywords, sources.KEYWORDS | recipes.KEYWORDS | {"recipe", "buffer"})
     keywords |= {"target": target, "units": units, "max_steps": max_steps}
     start = None if init is None else find_model(init)
-    reading = reading_for(start, _among(keywords, rasterize.KEYWORDS))
+    reading = reading_for(start, _among(keywords, sources.KEYWORDS))
     recipe = Recipe.of(keywords.get("recipe", "default"), _among(keywords, recipes.KEYWORDS))
     generator = np.random.default_rng(seed := check_range("seed", seed, 0, 2**63 - 1))
     check_device(device)
 
-    from xchm.training.cache import open_cache
-    from xchm.training.patches import cache_key
-    from xchm.training.stages import Stages
+    from xchm.training.cache import cache_key, open_cache
+    from xchm.training.learner import Stages
+    from xchm.training.split import Rule
 
     rule = Rule.of(split, keywords.get("buffer"))
     cubes, references = pair(data, reference)
@@ -126,3 +130,48 @@ def fit(
 
 def _among(keywords: dict[str, Any], names: frozenset[str]) -> dict[str, Any]:
     return {name: value for name, value in keywords.items() if name in names}
+
+
+def calibrate(
+    data: xr.Dataset | xr.DataArray | Sequence[xr.Dataset | xr.DataArray],
+    /,
+    model: Model | str | os.PathLike[str],
+    reference: Reference,
+    *,
+    seed: int = 0,
+    period: Literal["year", "all"] | None = None,
+    device: str | None = None,
+    cache: str | os.PathLike[str] | None = None,
+    **keywords: Any,
+) -> Model:
+    """A model with the same weights, and the variance, intervals and scores of these labels.
+
+    The reference is gridded as the model's target was defined, and pixels that the model was
+    trained on are left out. The other arguments are those of `fit` and `rasterize`.
+    """
+    check_keywords(keywords, KEYWORDS - _DEFINITION)
+    generator = np.random.default_rng(check_range("seed", seed, 0, 2**63 - 1))
+    check_device(device)
+    spec = (model := find_model(model)).spec
+    cubes, references = pair(data, reference)
+    rankings = [rank_periods(cube, spec.slots, period) for cube in cubes]
+    for cube, ranked in zip(cubes, rankings, strict=True):
+        check_match(cube, spec)
+        check_coverage(cube, spec, ranked)
+    sites = open_sites(cubes, references, rankings, reading_for(model, keywords))
+    check_units((site.labels.units for site in sites), spec.target.units, "model")
+
+    from xchm.training.cache import cache_key, gather, open_cache
+    from xchm.training.evaluate import Predictor, calibrate_and_score, threads
+    from xchm.training.learner import exact_ensemble
+    from xchm.training.split import Rule, footprints, split_labels
+
+    with open_cache(cache, cache_key(sites)) as folder, threads() as map:
+        patches = gather(folder, sites, spec.bands, spec.slots, spec.min_slots).patches
+        split = split_labels(folder, sites, patches, Rule("calibration"), spec, generator)
+        ensemble = exact_ensemble(model.networks(), spec.scaling, device)
+        predictor = Predictor(folder, ensemble, spec.target, spec.halo, map)
+        found = calibrate_and_score(predictor, split, spec.min_slots, generator, spec)
+        _, calibrated_on = footprints(folder, sites, patches, split)
+    changes = dict(zip(("calibration", "correlation", "scores"), found, strict=True))
+    return replace(model, spec=structs.replace(spec, calibrated_on=calibrated_on, **changes))

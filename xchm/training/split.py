@@ -1,25 +1,159 @@
-"""Divide the labels into those for training, for validation and for testing."""
+"""Divide the labels into blocks for training, for validation and for testing."""
 
-from collections.abc import Mapping, Sequence, Sized
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from xchm.errors import LabelError
-from xchm.model import Spec
+from xchm.core.grid import Grid, transformer
+from xchm.core.validation import check_range
+from xchm.core.windows import Window, widen, window_shape
+from xchm.errors import LabelError, XchmError
 from xchm.model.footprint import Footprint, Region
-from xchm.training.blocks import Block, Lattice
-from xchm.training.cache import Cache
-from xchm.training.patches import Patch
-from xchm.training.rule import HELD_OUT, Rule
+from xchm.model.spec import Spec
+from xchm.training.cache import Cache, Patch
 from xchm.training.sites import Site
+
+HELD_OUT = "validation", "test"
+
+_COLUMNS = 2**26
+_BLOCKS_WANTED = 170
+_SIDES = 4, 48  # The larger is the paper's tile.
 
 FEWEST_LABELS = 100
 _ONE_IN = {"blocks": 8, "random": 5, "polygons": 8, "calibration": 1}
 _MOST_HELD_OUT = 1000  # Blocks. More would never be looked at.
 _PAPERS_TILE = 48
 _SPREAD = 1.5  # A label stands for the pixels within this many errors of its position.
+
+
+@dataclass(frozen=True)
+class Rule:
+    """``areas`` are the user's own, by the part that they hold. ``buffer`` is in metres."""
+
+    kind: str
+    buffer: float | None = None
+    areas: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, split: Any, buffer: float | None) -> Rule:
+        from xchm.core.geometry import read_area
+
+        buffer = None if buffer is None else check_range("buffer", buffer, 0.0, 5000.0)
+        if isinstance(split, str) and split.isalpha():
+            if split not in ("blocks", "random"):
+                raise XchmError(f"split= must be 'blocks', 'random' or polygons; got {split!r}.")
+            return cls(split, buffer)
+        named = split if isinstance(split, Mapping) and "type" not in split else {"test": split}
+        if "test" not in named or named.keys() - HELD_OUT:
+            raise XchmError(f"split= takes 'test' and perhaps 'validation'; got {list(named)}.")
+        try:
+            areas = {part: read_area(None, shapes) for part, shapes in named.items()}
+        except XchmError as error:
+            raise XchmError(str(error).replace("geometry=", "split=")) from None
+        if not all(area and area.outlined for area in areas.values()):
+            raise XchmError(f"split= must be 'blocks', 'random' or polygons; got {split!r}.")
+        return cls("polygons", buffer, areas)
+
+    def inside(self, part: str, grid: Grid) -> np.ndarray:
+        from rasterio.features import geometry_mask
+
+        assert grid.crs is not None
+        if part not in self.areas:
+            return np.zeros(grid.shape, bool)
+        shape = self.areas[part].to(grid.crs.to_string())
+        return geometry_mask([shape], grid.shape, grid.transform, invert=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """The tight window around one place's labels in one ``part`` of a patch."""
+
+    patch: Patch
+    part: str
+    window: Window
+    place: int
+
+    def labels(self, cache: Cache) -> np.ndarray:
+        return self.patch.load(cache, self.part)[self.window]
+
+
+def first_blocks(blocks: Sequence[Block], pixels: float) -> Sequence[Block]:
+    """As many of the (shuffled) blocks as this many pixels' work allows, a small halo included."""
+    windows = (widen(block.window, 2, block.patch.grid.shape)[0] for block in blocks)
+    covered = np.cumsum([np.prod(window_shape(window)) for window in windows])
+    return blocks[: int(np.searchsorted(covered, pixels)) + 1]
+
+
+class Lattice:
+    """Numbers the blocks of ``side`` pixels. CRSs whose patches overlap use the first one's."""
+
+    def __init__(self, patches: Sequence[Patch], side: int) -> None:
+        self.side = side
+        self._leaders = _leaders([patch.grid for patch in patches])
+
+    @classmethod
+    def fitted(cls, cache: Cache, patches: Sequence[Patch]) -> Lattice:
+        """The largest blocks of which the labels, dense or sparse, fill about 170."""
+        side = _SIDES[1]
+        for _ in range(3):
+            places = len(cls(patches, side).census(cache, patches))
+            if places >= _BLOCKS_WANTED:
+                break
+            side = max(int(side * (places / _BLOCKS_WANTED) ** 0.5), _SIDES[0])
+        return cls(patches, side)
+
+    def places(self, grid: Grid) -> np.ndarray:
+        """Each pixel's block."""
+        own = _system(grid)
+        (top, left), (height, width) = grid.corner, grid.shape
+        pixels: Any = np.ogrid[top : top + height, left : left + width]
+        if (leader := self._leaders[own]) != own:
+            x, y = transformer(own, leader).transform(*np.meshgrid(grid.x, grid.y))
+            pixels = np.floor(np.array([-y, x]) / grid.pixel_width + 0.25).astype(np.int64)
+        rows, columns = (axis // self.side % _COLUMNS for axis in pixels)
+        return (list(self._leaders).index(leader) * _COLUMNS + rows) * _COLUMNS + columns
+
+    def census(self, cache: Cache, patches: Sequence[Patch], part: str = "all") -> pd.DataFrame:
+        """By block, the ``size`` and the ``sum`` of its labels."""
+        tables = []
+        for patch in patches:
+            known = np.isfinite(labels := patch.load(cache, part))
+            groups = pd.Series(labels[known], dtype=float).groupby(self.places(patch.grid)[known])
+            tables.append(groups.agg(["size", "sum"]))
+        return pd.concat(tables).groupby(level=0).sum()
+
+    def blocks(self, patch: Patch, part: str, labels: np.ndarray) -> Iterator[Block]:
+        rows, columns = np.nonzero(np.isfinite(labels))
+        pixels = pd.DataFrame({"row": rows, "column": columns})
+        edges = pixels.groupby(self.places(patch.grid)[rows, columns]).agg(["min", "max"])
+        for place, top, bottom, left, right in edges.itertuples(name=None):
+            yield Block(patch, part, (slice(top, bottom + 1), slice(left, right + 1)), place)
+
+
+def _leaders(grids: Sequence[Grid]) -> dict[str, str]:
+    """For each CRS, the first whose ground it shares, directly or through others."""
+    import shapely
+    from scipy.sparse.csgraph import connected_components
+
+    systems = list(dict.fromkeys(map(_system, grids)))
+    if len(systems) == 1:
+        return {systems[0]: systems[0]}
+    ground: dict[str, list[Any]] = {system: [] for system in systems}
+    for grid in grids:
+        edges = transformer(_system(grid), "EPSG:4326").transform_bounds(*grid.bounds)
+        ground[_system(grid)].append(shapely.box(*edges))
+    shapes = np.array([shapely.union_all(boxes) for boxes in ground.values()])
+    meet = np.array([shapely.intersects(shape, shapes) for shape in shapes])
+    groups = connected_components(meet)[1].tolist()
+    return {own: systems[groups.index(group)] for own, group in zip(systems, groups, strict=True)}
+
+
+def _system(grid: Grid) -> str:
+    assert grid.crs is not None
+    return grid.crs.srs
 
 
 @dataclass(frozen=True, eq=False)

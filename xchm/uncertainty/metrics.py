@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from xchm.uncertainty.residuals import Residuals
+from xchm.uncertainty.calibration import Residuals
 
 LEVELS = 50, 68, 90, 95
 _INTERVALS = [f"{kind}_{level}" for kind in ("coverage", "width") for level in LEVELS]
@@ -26,7 +26,7 @@ def sum_terms(
 
     ``pixels`` has the rows estimate, variance, label and unfamiliar.
     """
-    from xchm.uncertainty.sums import add_terms
+    from xchm.uncertainty.kernels import add_terms
 
     starts = np.cumsum([0, *(count for _, count in bins)])
     rows = np.empty((len(bins), pixels.shape[1]), np.int32)

@@ -10,16 +10,16 @@ import msgspec
 import numpy as np
 from dask.base import tokenize
 
+from xchm.core.files import public_name, split_member
 from xchm.errors import AssetError, CubeError, some, warn
-from xchm.files import public_name, split_member
-from xchm.imagery.bands import BANDS
-from xchm.imagery.coding import Coding
-from xchm.imagery.metadata import OFFSET
-from xchm.imagery.passes import Pass, merge_passes
-from xchm.imagery.stac import blemishes, layout, screening
+from xchm.imagery.acquisitions import OFFSET, Pass, merge_passes
+from xchm.imagery.radiometry import Coding
+from xchm.imagery.sentinel2 import BANDS
+from xchm.imagery.stac import items, screening
+from xchm.imagery.stac import items as skipping
 from xchm.imagery.stac.access import Access, is_remote
 from xchm.imagery.stac.archive import Archive
-from xchm.imagery.stac.blemishes import (
+from xchm.imagery.stac.items import (
     FILE_BAD,
     FILE_GONE,
     LACKS_BAND,
@@ -27,9 +27,11 @@ from xchm.imagery.stac.blemishes import (
     NO_OFFSET,
     UNREADABLE,
     Blemish,
+    Scene,
+    choose_layers,
+    read_scene,
 )
 from xchm.imagery.stac.providers import connection_limit
-from xchm.imagery.stac.scenes import Scene, choose_layers, read_scene
 from xchm.imagery.stac.search import Query
 
 
@@ -61,7 +63,7 @@ def select(query: Query, source: Any, bands: Any, skip: set[str], offset: int | 
     layers = choose_layers([scene for scene in scenes if scene.id not in skip], bands)
     scenes, faults = screening.with_frames([scene.only(layers) for scene in scenes], query.access)
     unplaced = [scene for scene in scenes if not scene.frames]
-    scenes = layout.within([scene for scene in scenes if scene.frames], query.area)
+    scenes = items.within([scene for scene in scenes if scene.frames], query.area)
     every = scenes + unplaced
     selection = Selection(scenes, layers, len(every), {})
     for scene in every:
@@ -71,8 +73,8 @@ def select(query: Query, source: Any, bands: Any, skip: set[str], offset: int | 
             selection.skipped[scene.id] = Blemish(LACKS_BAND, " ".join(lacking))
     _check_files(selection, every, faults, query.access, skip)
     _settle_offsets(selection, query.access, offset)
-    if selection.skipped and blemishes.are_too_many(selection.skipped, selection.count, skip):
-        raise blemishes.refusal(selection.skipped, selection.count, skip)
+    if selection.skipped and skipping.are_too_many(selection.skipped, selection.count, skip):
+        raise skipping.refusal(selection.skipped, selection.count, skip)
     return selection
 
 
@@ -81,7 +83,7 @@ def _search(query: Query, source: Any) -> list[Scene]:
     scenes: list[Scene] = []
     others: list[Scene] = []
     for scene in found:
-        if query.dates.holds(scene.time) and layout.touches_footprint(scene, query.area):
+        if query.dates.holds(scene.time) and items.touches_footprint(scene, query.area):
             is_sentinel = scene.record.level or scene.hrefs.keys() & BANDS.keys()
             (scenes if is_sentinel else others).append(scene)
     if scenes and others:
@@ -110,8 +112,8 @@ def _check_files(
         return
     # In a search too small to spare an item, the answers could only bring an error forward.
     remote = any(is_remote(href) for scene in scenes for href in scene.hrefs.values())
-    refusing = bool(skipped) and blemishes.are_too_many(skipped, count, skip)
-    worth_asking = not remote or refusing or blemishes.may_leave_out(1, count)
+    refusing = bool(skipped) and skipping.are_too_many(skipped, count, skip)
+    worth_asking = not remote or refusing or skipping.may_leave_out(1, count)
     suspects = [scene for scene in scenes if worth_asking or scene.id in faults]
     gone = screening.gone_files(suspects, access)
     for scene in suspects:
@@ -147,7 +149,7 @@ def build_archive(
 ) -> tuple[Archive, list[Pass]]:
     scenes, area = selection.scenes, query.area
     offsets = np.array([selection.offsets[scene.id] for scene in scenes], float)
-    frame = layout.choose_frame(scenes, area, crs, resolution)
+    frame = items.choose_frame(scenes, area, crs, resolution)
     passes = merge_passes(np.array([s.time for s in scenes]), [[s.record] for s in scenes])
 
     def stacking(index: int) -> tuple[float, bool]:
@@ -165,7 +167,7 @@ def build_archive(
     return Archive(
         scenes=scenes,
         passes=stacks,
-        extents=np.array([frame.extent(o.bounds) for o in layout.outlines(scenes, frame.crs)]),
+        extents=np.array([frame.extent(o.bounds) for o in items.outlines(scenes, frame.crs)]),
         coding=Coding(1, np.zeros(len(scenes)), offsets, {}),
         presumed=frozenset(i for i, s in enumerate(scenes) if s.id in selection.presumed),
         frame=frame,

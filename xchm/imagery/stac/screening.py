@@ -11,19 +11,18 @@ import numpy as np
 import shapely
 from cachetools import LRUCache, cached
 
-from xchm.bars import progress_bar
+from xchm.core.display import progress_bar
+from xchm.core.geometry import LONLAT, Area
+from xchm.core.remote import TransferError
+from xchm.core.windows import Window, shifted, window_shape
 from xchm.errors import AssetError, warn
-from xchm.grid import Window, shifted, window_shape
-from xchm.imagery import probe
-from xchm.imagery.bands import BANDS
-from xchm.imagery.coding import Coding
-from xchm.imagery.radiometry import unproven_steps
+from xchm.imagery import radiometry
+from xchm.imagery.radiometry import Coding, unproven_steps
+from xchm.imagery.sentinel2 import BANDS
 from xchm.imagery.stac.access import Access, is_remote
-from xchm.imagery.stac.area import LONLAT, Area
-from xchm.imagery.stac.layers import OutageError, read_numbers, with_raster
+from xchm.imagery.stac.assets import OutageError, read_numbers, with_raster
+from xchm.imagery.stac.items import Scene
 from xchm.imagery.stac.providers import connection_limit
-from xchm.imagery.stac.scenes import Scene
-from xchm.transfer import TransferError
 
 _CHECKING_CONNECTIONS = 64  # Each answer is one byte, so the time goes into waiting.
 _MOST_UNANSWERED = 3
@@ -119,7 +118,7 @@ def ambiguous(scenes: Sequence[Scene], steps: list[int], access: Access) -> list
 
     def sample(turn: int, step: int) -> tuple[int, dict[str, np.ndarray]]:
         scene = scenes[step]
-        layers = probe.dark_bands([name for name in BANDS if name in scene.hrefs])
+        layers = radiometry.dark_bands([name for name in BANDS if name in scene.hrefs])
         layers += ["SCL"] * ("SCL" in scene.hrefs)
         return step, {
             layer: read_numbers(access, scene, layer, scene.frame, window)
@@ -148,4 +147,4 @@ def _windows(scene: Scene) -> list[Window]:
         shape = shape.intersection(Area(scene.footprint, LONLAT, False).to(frame.crs)) or shape
     top, bottom, left, right = frame.extent(shape.bounds)
     whole = slice(top, bottom), slice(left, right)
-    return [shifted(part, whole) for part in probe.windows(window_shape(whole))]
+    return [shifted(part, whole) for part in radiometry.sample_windows(window_shape(whole))]

@@ -1,36 +1,79 @@
-"""Find items: from an API, a static catalogue, files, objects or SAFE products."""
+"""Find the items of a period: from an API, a static catalogue, files, objects or SAFE products."""
 
 import json
 import os
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
+import pandas as pd
 from pystac import Link, STACError, STACTypeError
 from pystac.utils import make_absolute_href
 from pystac_client import Client, CollectionClient
 from pystac_client.exceptions import APIError
 from pystac_client.stac_api_io import StacApiIO
 
+from xchm.core.files import public_name, split_member, user_path
+from xchm.core.geometry import Area
+from xchm.core.remote import TransferError, is_http, patiently, redact, request
 from xchm.errors import AssetError, XchmError
-from xchm.files import public_name, split_member, user_path
 from xchm.imagery.stac.access import Access, is_remote
-from xchm.imagery.stac.area import Area
-from xchm.imagery.stac.dates import Dates
-from xchm.imagery.stac.providers import PROVIDERS
-from xchm.imagery.stac.safe import may_be_product, safe_items
-from xchm.logs import redact
-from xchm.transfer import TransferError, is_http, patiently, request
+from xchm.imagery.stac.providers import PROVIDERS, may_be_product, safe_items
 
 MOST_ITEMS = 100_000
 _PAGE = 100  # Earth Search fails on pages over about 250, and Copernicus refuses over 200.
 # An item, and the href that its own are relative to.
 Found = tuple[Mapping[str, Any], str | None]
+
+
+class Dates(NamedTuple):
+    """Both ends count, in UTC. None is an open end."""
+
+    first: pd.Timestamp | None
+    last: pd.Timestamp | None
+
+    def holds(self, time: Any) -> bool:
+        return (self.first or time) <= time <= (self.last or time)
+
+    def __str__(self) -> str:
+        return "/".join(f"{end.isoformat()}Z" if end else ".." for end in self)
+
+
+def read_dates(datetime: Any) -> Dates:
+    """A year, a month or a day stands for all of it.
+
+    >>> print(read_dates("2023-04/2023-09"))
+    2023-04-01T00:00:00Z/2023-09-30T23:59:59.999999Z
+    """
+    if isinstance(datetime, slice):
+        datetime = datetime.start, datetime.stop
+    ends = list(datetime) if isinstance(datetime, list | tuple) else str(datetime).split("/")
+    try:
+        first, last = ends * 2 if len(ends) == 1 else ends
+        dates = Dates(_period(first, "start"), _period(last, "end"))
+    except ValueError:
+        raise XchmError(
+            f"Can't read datetime={datetime!r}. Write the year first, as in '2023', '2023-06' or "
+            "'2023-04-15/2023-10-15'."
+        ) from None
+    if dates.first and dates.last and dates.first > dates.last:
+        raise XchmError(f"datetime={datetime!r} ends before it starts. Swap the two.")
+    return dates
+
+
+def _period(end: Any, how: str) -> pd.Timestamp | None:
+    text = str(end).strip()
+    if text in ("None", "", ".."):
+        return None
+    if re.fullmatch(r"\d{4}(-\d\d?){0,2}", text):
+        return pd.Period(text).to_timestamp(how=how).floor("us")
+    return pd.to_datetime(text, format="ISO8601", utc=True).tz_localize(None)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,150 @@
+"""Pictures of maps, from about as many pixels as a screen shows."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+from matplotlib import colormaps
+from matplotlib.colors import ListedColormap
+from matplotlib.figure import Figure
+
+from xchm.assessment.comparison import Comparison
+from xchm.assessment.table_figures import ORANGE, with_units
+from xchm.assessment.validated_map import View, flag_share, read, sweep, tiling
+from xchm.core.grid import Grid, pixel_metres
+from xchm.core.windows import Window, shifted, window_shape
+from xchm.reference.rasters import Raster
+
+_MOST_PIXELS = 900
+_PANEL_INCHES = 3.3
+
+
+class Panel(NamedTuple):
+    """Panels of one ``scale`` and ``quantity`` share their colours' limits. A flag has none."""
+
+    title: str
+    values: np.ndarray
+    scale: str | None
+    quantity: str = ""
+
+
+def draw_map(figure: Figure, view: View, comparison: Comparison | None) -> None:
+    """With a reference, it is the paper's Fig. 5, of the part that has labels."""
+    layers = [*view.layers, *(view.data.variables[n] for n in ["significant"] if n in view.data)]
+
+    def source(window: Window) -> list[np.ndarray]:
+        return read(layers, window) + ([comparison.truth(window)] if comparison else [])
+
+    shown = comparison.extent() if comparison else _whole(view.grid)
+    estimate, variance, flag, *others = _overview(layers[0], shown, source)
+    estimate = view.check(estimate, variance)
+    columns, units = [], {"units": view.units}
+    for index in np.ndindex(estimate.shape[:-2]):
+        year = f" {view.data['year'].values[index]}" if index else ""
+        mapped = np.where(np.isfinite(estimate[index]), 1, np.nan)
+        first = "difference" if view.is_change else "target"
+        panels = [
+            Panel(with_units(view.name + year, units), estimate[index], first),
+            Panel(with_units("predicted σ", units), np.sqrt(variance[index]), "error"),
+        ]
+        if "significant" in view.data:
+            panels.append(Panel("Significant", others[0][index] * mapped, None))
+        elif comparison:
+            panels.append(Panel(with_units("reference", units), others[0], "target"))
+            panels.append(
+                Panel(with_units("absolute error", units), abs(estimate - others[0]), "error")
+            )
+        if not comparison:
+            panels.append(Panel("Unfamiliar imagery", flag_share(flag[index]) * mapped, None))
+        columns.append(panels)
+    wide = estimate.shape[-1] > estimate.shape[-2] / 1.5
+    _draw(
+        figure,
+        [columns[0][:2], columns[0][2:]] if comparison and wide else columns,
+        view.grid[shown],
+    )
+
+
+def draw_targets(figure: Figure, views: list[View]) -> None:
+    """Each target over its σ."""
+    layers = [layer for view in views for layer in view.layers[:2]]
+    images = _overview(layers[0], _whole(views[0].grid), lambda window: read(layers, window))
+    estimates, sigmas = [], []
+    for view, estimate, variance in zip(views, images[::2], images[1::2], strict=True):
+        units = {"units": view.units}
+        estimates.append(Panel(with_units(view.name, units), estimate, "target", view.name))
+        sigmas.append(Panel(with_units("predicted σ", units), variance**0.5, "error", view.name))
+    _draw(figure, [estimates, sigmas], views[0].grid)
+
+
+def draw_raster(figure: Figure, raster: Raster) -> None:
+    (values,) = _overview(
+        raster.values.variable, _whole(raster.grid), lambda window: [raster.read(window)]
+    )
+    attrs = raster.values.attrs
+    title = with_units(str(attrs.get("long_name") or raster.values.name or ""), attrs)
+    _draw(figure, [[Panel(title, values, "angle" if "period" in attrs else "target")]], raster.grid)
+
+
+def _whole(grid: Grid) -> Window:
+    return slice(0, grid.shape[0]), slice(0, grid.shape[1])
+
+
+def _overview(
+    layer: xr.Variable, shown: Window, source: Callable[[Window], list[np.ndarray]]
+) -> list[np.ndarray]:
+    """Every so many pixels, so that errors and σ keep their meaning."""
+    windows, shape = list(tiling(layer[..., *shown]).values()), window_shape(shown)
+    stride = -(-max(shape) // _MOST_PIXELS)
+
+    def work(window: Window) -> list[np.ndarray]:
+        picks: Any = [slice(-span.start % stride, None, stride) for span in window]
+        return [part[..., *picks].astype(np.float32) for part in source(shifted(window, shown))]
+
+    images: list[np.ndarray] = []
+    for window, parts in zip(windows, sweep(work, windows, "Drawing"), strict=True):
+        small = [-(-size // stride) for size in shape]
+        images = images or [np.empty((*part.shape[:-2], *small), np.float32) for part in parts]
+        place: Any = [slice(-(-span.start // stride), -(-span.stop // stride)) for span in window]
+        for image, part in zip(images, parts, strict=True):
+            image[..., *place] = part
+    return images
+
+
+def _draw(figure: Figure, rows: list[list[Panel]], grid: Grid) -> None:
+    metres = pixel_metres(grid).mean(1) * grid.shape
+    unit, (height, width) = ("m", metres) if metres.max() < 500 else ("km", metres / 1000)
+    shape = float(np.clip(height / width, 0.3, 2))
+    inches = _PANEL_INCHES * (1.4 if len(rows[0]) < 3 else 1) / max(shape, 1) ** 0.5
+    figure.set_size_inches(
+        len(rows[0]) * (inches + 0.7) + 0.5, len(rows) * (inches * shape + 0.3) + 0.3
+    )
+    figure.set_layout_engine("compressed")
+    axes = figure.subplots(len(rows), len(rows[0]), squeeze=False, sharex=True, sharey=True)
+    panels = [panel for row in rows for panel in row]
+    for axis, (title, values, scale, quantity) in zip(axes.flat, panels, strict=True):
+        alike = [panel.values for panel in panels if panel[2:] == (scale, quantity)]
+        image = axis.imshow(values, extent=(0, width, 0, height), **_colours(scale, alike))
+        if scale:
+            figure.colorbar(image, ax=axis, pad=0.02)
+        elif np.isfinite(values).any():
+            title += f": {np.nanmean(values):.0%}"
+        axis.set_title(title)
+        axis.spines[:].set_visible(True)
+    for axis in axes[-1]:
+        axis.set_xlabel(unit)
+
+
+def _colours(scale: str | None, layers: list[np.ndarray]) -> dict[str, Any]:
+    known = np.concatenate([[0.0], *(layer[np.isfinite(layer)] for layer in layers)])
+    low, high = np.quantile(known[1:] if len(known) > 1 else known, [0.005, 0.995])
+    reach = max(-low, high, 1e-9)
+    choices: dict[str | None, tuple[Any, float, float]] = {
+        "target": (colormaps["viridis"], low, high),
+        "error": (colormaps["magma"], 0, reach),
+        "difference": (colormaps["BrBG"], -reach, reach),
+        "angle": (colormaps["twilight"], 0, 360),
+        None: (ListedColormap(["#dddddd", ORANGE]), 0, 1),
+    }
+    return dict(zip(("cmap", "vmin", "vmax"), choices[scale], strict=True))

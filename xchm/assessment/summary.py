@@ -1,0 +1,147 @@
+"""What a map says about itself without a reference: intervals and summaries."""
+
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from xchm.assessment.validated_map import (
+    View,
+    checked_estimate,
+    flag_share,
+    one_target,
+    read,
+    sweep,
+    tiling,
+)
+from xchm.core.windows import Window
+from xchm.errors import XchmError
+from xchm.mapping.attributes import ErrorRecord
+from xchm.uncertainty.binning import Binning, Tally, fine_bins, histogram
+
+_KEPT = "units", "grid_mapping", "nodata"
+
+MUCH_UNFAMILIAR = 0.1  # A share that is worth a warning.
+_QUANTILES = 0.05, 0.25, 0.5, 0.75, 0.95
+_PARTS = "aleatoric", "epistemic"
+_RATIO_EDGES = np.array([0, *10 ** (np.arange(-40, 21) / 10), np.inf])
+
+
+def interval(
+    data: xr.Dataset | xr.DataArray, level: float = 0.9, *, target: str | None = None
+) -> xr.Dataset:
+    """``lower`` and ``upper`` bounds that should hold the true value of ``level`` of the pixels.
+
+    They follow the errors that the model made on held-out blocks, which are more skewed and
+    heavy-tailed than a Gaussian's. Here and in the other verbs, ``target`` picks one of several.
+
+    Examples
+    --------
+    >>> bounds = out.chm.interval(0.9)
+    >>> bool(((bounds.lower <= out.height) & (out.height <= bounds.upper)).all())
+    True
+    """
+    check_level(level)
+    data = one_target(data, "interval", target)
+    name = data.attrs["target"]
+    estimate, deviation = checked_estimate(data), data["variance"] ** 0.5
+    kept = {key: value for key, value in estimate.attrs.items() if key in _KEPT}
+    residuals = ErrorRecord.from_attrs(data.attrs).calibration.residuals
+    bounds, limits = {}, [estimate.attrs.get(key) for key in ("valid_min", "valid_max")]
+    for side, factors in zip(("lower", "upper"), residuals.factors(level), strict=True):
+        at = partial(np.interp, xp=residuals.estimates, fp=factors)
+        # Not apply_ufunc, whose tasks to_zarr can't fuse with their tile's.
+        values = estimate.data.map_blocks(at, dtype=float) if estimate.chunks else at(estimate.data)
+        factor = estimate.copy(data=values)
+        bound = (estimate + factor * deviation).clip(*limits)
+        bound = bound.astype(estimate.dtype)
+        bound.attrs = kept | {
+            "long_name": f"{side} bound of the {level * 100:g}% interval of {name}"
+        }
+        bounds[side] = bound
+    return xr.Dataset(bounds, attrs={"level": level})
+
+
+def check_level(level: float, keyword: str = "level") -> None:
+    if not (isinstance(level, Real) and 0 < float(level) < 1):
+        example = 0.05 if keyword == "alpha" else 0.9
+        raise XchmError(f"{keyword} must lie between 0 and 1, such as {example}; got {level!r}.")
+
+
+def summary(data: xr.Dataset, /, *, target: str | None = None) -> xr.Dataset:
+    """The map in a few numbers, for each year if it has years: the paper's Fig. 10.
+
+    Returns
+    -------
+    The ``count`` of mapped pixels, and over those the ``mean`` and ``quantiles`` of the target,
+    the mean ``sigma``, ``aleatoric`` and ``epistemic`` variance, and the ``unfamiliar`` share.
+    """
+    view = View.of(data, "summary", target, years=True)
+    parts = [name for name in _PARTS if name in view.data]
+
+    def tally(estimate: Any, variance: Any, flag: Any, *others: Any) -> Tally:
+        coded = fine_bins(estimate)
+        terms = {"sigma": np.sqrt(variance), "unfamiliar": flag_share(flag)}
+        return histogram(estimate, coded, terms | dict(zip(parts, others, strict=True)))
+
+    tables = []
+    for found in _tally_years(view, [*view.layers, *(view.data[n].variable for n in parts)], tally):
+        totals = found.sums.sum()
+        means = (totals.drop("count") / (totals["count"] or np.nan)).rename({"value": "mean"})
+        quantiles = "quantile", found.quantiles(_QUANTILES)
+        tables.append(xr.Dataset({"count": int(totals["count"]), **means, "quantiles": quantiles}))
+    return _by_year(view, tables, "summary").assign_coords(quantile=list(_QUANTILES))
+
+
+def epistemic_ratio(data: xr.Dataset, /) -> xr.Dataset:
+    """A histogram of epistemic over aleatoric variance: the paper's Fig. 12.
+
+    The ratio rises as imagery departs from the training data.
+
+    Returns
+    -------
+    The ``count`` of pixels a ``bin``, the ``median`` ratio, and the ``share_over_1``.
+    """
+    view = View.of(data, "epistemic_ratio", years=True)
+    if not set(_PARTS) <= view.data.keys():
+        raise XchmError("epistemic_ratio needs a map's aleatoric and epistemic variables.")
+    binning = Binning(_RATIO_EDGES)
+
+    def tally(estimate: Any, variance: Any, aleatoric: Any, epistemic: Any) -> Tally:
+        logs = np.log10(epistemic.clip(min=1e-30)) - np.log10(aleatoric.clip(min=1e-30))
+        return histogram(logs.clip(-5, 5), fine_bins(logs.clip(-5, 5)))
+
+    tables = []
+    layers = [*view.layers[:2], *(view.data[name].variable for name in _PARTS)]
+    for found in _tally_years(view, layers, tally):
+        places = binning.code(10 ** found.position(found.sums.index + 0.5)).places
+        counts = np.bincount(places, found.sums["count"], len(_RATIO_EDGES) - 1).astype(np.int64)
+        over = counts[_RATIO_EDGES[:-1] >= 1].sum() / (counts.sum() or np.nan)
+        facts = {"median": 10 ** found.quantiles(0.5), "share_over_1": over}
+        tables.append(xr.Dataset({"count": ("bin", counts), **facts}))
+    edges = {"lower": ("bin", _RATIO_EDGES[:-1]), "upper": ("bin", _RATIO_EDGES[1:])}
+    return _by_year(view, tables, "epistemic_ratio").assign_coords(edges)
+
+
+def _tally_years(
+    view: View, layers: Sequence[xr.Variable], tally: Callable[..., Tally]
+) -> list[Tally]:
+    """``tally`` takes the mapped pixels of the layers, which start with estimate and variance."""
+
+    def work(window: Window) -> list[Tally]:
+        found = [part.reshape(-1, *part.shape[-2:]) for part in read(layers, window)]
+        mapped = np.isfinite(view.check(*found[:2]))
+        return [tally(*(part[year][known] for part in found)) for year, known in enumerate(mapped)]
+
+    tiles = sweep(work, list(tiling(layers[0]).values()), "Summarising")
+    return reduce(lambda old, new: list(map(Tally.merged, old, new, strict=True)), tiles)
+
+
+def _by_year(view: View, tables: list[xr.Dataset], kind: str) -> xr.Dataset:
+    table = tables[0]
+    if "year" in view.data.dims:
+        table = xr.concat(tables, "year").assign_coords(year=view.data["year"].values)
+    return table.assign_attrs(view.table_attrs(kind))

@@ -1,0 +1,347 @@
+"""What each command does with its options."""
+
+import signal
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from pathlib import Path
+from tempfile import mkdtemp
+from textwrap import shorten
+from typing import Any
+
+import dask
+import numpy as np
+import pandas as pd
+import xarray as xr
+from dask.system import CPU_COUNT
+
+import xchm
+from xchm.assessment.summary import MUCH_UNFAMILIAR
+from xchm.assessment.validated_map import read, sweep, tiling
+from xchm.core.display import number
+from xchm.core.files import public_name, staged, user_path
+from xchm.core.georeference import north_up
+from xchm.core.remote import is_http, redact
+from xchm.core.windows import Window
+from xchm.drone.field_plots import variable_name
+from xchm.drone.fit_plots import KEYWORDS as PLOT_KEYWORDS
+from xchm.drone.plot_model import PlotModel
+from xchm.errors import CubeError, StoreError, XchmError
+from xchm.mapping.predict import find_any_model, find_model
+from xchm.model import file
+from xchm.model.model import Model
+from xchm.reference.sources import KEYWORDS, lonlat_bounds
+from xchm.storage.folder import open_folder
+from xchm.storage.geotiff import check_cog_folder
+from xchm.storage.journal import find_journals, is_finished
+from xchm.storage.layout import Layout
+from xchm.storage.zarr import write_map
+from xchm.training import config
+from xchm.training.sites import reading_for
+
+_OWN = "architecture members split buffer recipe seed period device cache"
+_SETTINGS = {*_OWN.split(), *config.KEYWORDS}
+
+_PASSED = "dem", "stands", "title", "overwrite", "include_seen", "show_plots"
+
+_PLOT_OWN = "size", "method", "methods", "hold_out"
+_FILES = "scores.csv", "tests.csv", "methods.png"
+
+_SEARCH = (
+    "collection",
+    "bbox",
+    "geometry",
+    "datetime",
+    "bands",
+    "crs",
+    "resolution",
+    "ids",
+    "skip",
+)
+
+_FACTS = (
+    "source model_id precision processing_level bands time_coverage_start time_coverage_end "
+    "stac_source stac_collection"
+)
+_LISTS = ("dates", "stac_items", "skipped_items")
+
+
+def run_fit(options: Namespace) -> None:
+    with running(options):
+        train_and_save(options, lambda: _train(options))
+
+
+def _train(options: Namespace) -> Model:
+    flags = {"dates" if name == "slots" else name: value for name, value in vars(options).items()}
+    settings = {name: value for name, value in flags.items() if name in {"dates", *_SETTINGS}}
+    reading = reading_of(options)
+    reference = options.reference[0] if len(options.reference) == 1 else options.reference
+    start = find_model(options.init) if options.init else None
+    search: dict[str, Any] = {}
+    if start:
+        search |= {"bands": start.spec.bands, "resolution": start.spec.resolution}
+    if not (options.bbox or options.geometry or is_cube(options.source)):
+        search["bbox"] = lonlat_bounds(reference, reading_for(start, reading))
+    cube = open_imagery(options, **search)
+    if start and options.command == "calibrate":
+        return xchm.calibrate(cube, start, reference, **settings, **reading)
+    return xchm.fit(cube, reference, init=start, **settings, **reading)
+
+
+def run_predict(options: Namespace) -> None:
+    if not (options.output or options.cog or options.dry_run):
+        raise XchmError("Say where the map goes, with --output map.zarr or --cog FOLDER.")
+    model = find_any_model(options.model)
+    settings = {name: getattr(options, name) for name in ("precision", "device", "period")}
+    sizes = options.chunks or [None]
+    settings["chunks"] = sizes[0] if len(sizes) == 1 else tuple(sizes)
+    with running(options):
+        if isinstance(model, PlotModel):
+            cube, settings["bands"] = orthophoto(options), options.bands
+        else:
+            cube = open_imagery(options, bands=model.spec.bands, resolution=model.spec.resolution)
+        if options.dry_run:
+            print(xchm.plan(cube, model, **settings))
+            return
+        result = xchm.predict(cube, model, **settings)
+        if options.cog:
+            check_cog_folder(result, open_folder(options.cog, None), options.overwrite)
+        if options.output:
+            store = open_folder(options.output, None)
+            written = write_map(store, Layout.of(result), options.overwrite, options.assume_same)
+            print(f"Wrote {store}" if written else f"{store} already holds this map.")
+            result = xchm.open_map(options.output)
+            _warn_if_foreign(result, model)
+        if options.cog:
+            for name in xchm.to_cog(result, options.cog, overwrite=options.overwrite):
+                print(f"Wrote {name}")
+
+
+def _warn_if_foreign(result: xr.Dataset, model: Model) -> None:
+    """From the two layers that are quickest to read. Some tiles may be an earlier run's."""
+    if isinstance(model, PlotModel):
+        evidence, least, mend = model.spec.targets[0].name, -np.inf, "add plots from there"
+    else:
+        evidence, least = "n_obs", model.spec.min_slots
+        mend = "fine-tune on local labels with --init"
+    layers = result["unfamiliar"].variable, result[evidence].variable
+
+    def count(window: Window) -> np.ndarray:
+        flags, seen = read(layers, window)
+        return np.count_nonzero([flags == 1, seen >= least], (-2, -1))
+
+    flagged, mapped = np.sum(list(sweep(count, list(tiling(layers[0]).values()), "Checking")), 0)
+    if (share := np.max(flagged / np.maximum(mapped, 1))) > MUCH_UNFAMILIAR:
+        print(
+            f"xchm: {share:.0%} of the imagery is unlike the model's training data, and is flagged "
+            f"as unfamiliar. Don't trust the map there; {mend}.",
+            file=sys.stderr,
+        )
+
+
+def run_report(options: Namespace) -> None:
+    data = xchm.open_map(options.map)
+    years = data["year"].values.tolist() if "year" in data.dims else []
+    if options.year is not None or (len(years) > 1 and (options.reference or options.stands)):
+        if options.year not in years:
+            raise XchmError(f"--year takes one of the map's years, {years}; got {options.year}.")
+        data = data.sel(year=options.year)
+    clouds = options.clouds
+    with quietly(options), xchm.set_options(model=options.model):
+        path = xchm.report(
+            data,
+            options.output,
+            options.reference or None,
+            clouds=open_cube(clouds) if clouds and is_cube(clouds) else clouds,
+            **{name: getattr(options, name) for name in _PASSED},
+            **reading_of(options),
+        )
+    print(f"Wrote {path}")
+
+
+def run_plots(options: Namespace) -> None:
+    flags = {name.removeprefix("reference_"): value for name, value in vars(options).items()}
+    keywords = {
+        name: value for name, value in flags.items() if name in {*_PLOT_OWN, *PLOT_KEYWORDS}
+    }
+    pairs = (text.partition("=") for text in options.targets)
+    keywords["targets"] = {a if b else variable_name(a): b or a for a, _, b in pairs}
+    if len(keywords["targets"]) < len(options.targets):
+        raise XchmError("Two targets have one name. Name them, as --targets dry='AGB (g)'.")
+    if "units" in keywords:
+        keywords["units"] = dict(text.partition("=")[::2] for text in keywords["units"])
+    if keywords.get("hold_out") == "none":
+        keywords["hold_out"] = False
+    with quietly(options):
+        (_fit if options.command == "fit-plots" else _compare)(options, keywords)
+
+
+def _fit(options: Namespace, keywords: dict[str, Any]) -> None:
+    train_and_save(options, lambda: xchm.fit_plots(options.ortho, options.plots, **keywords))
+
+
+def _compare(options: Namespace, keywords: dict[str, Any]) -> None:
+    paths = [Path(options.output, name) for name in _FILES if options.output]
+    with ExitStack() as stack:
+        drafts = [stack.enter_context(staged(path, options.overwrite)) for path in paths]
+        table = xchm.compare_methods(options.ortho, options.plots, **keywords)
+        tests = table[["difference", "p_better", "p_equivalent", "p_worse"]].drop_vars("units")
+        tests = tests.to_dataframe().query("model != other")
+        print(_as_in_the_paper(table))
+        if len(tests):
+            print(f"\nChances that the MAE is lower, equivalent or higher\n{tests.round(3)}")
+        if drafts:
+            table.drop_dims(["split", "other"]).drop_vars("units").to_dataframe().to_csv(drafts[0])
+            tests.to_csv(drafts[1])
+            xchm.plot(table).savefig(drafts[2], format="png", dpi=150)
+    for path in paths:
+        print(f"Wrote {path}")
+
+
+def _as_in_the_paper(table: xr.Dataset) -> str:
+    rows, parts = table.drop_dims(["split", "other"]).to_dataframe(), []
+    grounds = {"": table.attrs["split"], "site_": f"Site {table.attrs.get('held_out_site')}"}
+    for prefix, title in grounds.items():
+        if f"{prefix}mae" in rows:
+            cells = {
+                name: rows[prefix + name].map(number)
+                + " ± "
+                + rows[f"{prefix}{name}_std"].map(number)
+                for name in ("mae", "rmse", "r", "coverage_90")
+            }
+            parts.append(f"{title}\n{pd.DataFrame(cells).to_string()}")
+    return "\n\n".join(parts)
+
+
+def train_and_save(options: Namespace, train: Callable[[], Model]) -> None:
+    model = None
+    try:
+        # Staged first, so that a file that can't be written is refused before the training.
+        with staged(options.output, options.overwrite) as draft:
+            model = train()
+            draft.write_bytes(file.encode(model.spec, model.weights))
+    except OSError as error:
+        if model is None:
+            raise
+        model.save(spare := Path(mkdtemp(prefix="xchm-model-"), Path(options.output).name))
+        raise StoreError(f"{error} The model is not lost: copy it from {spare}.") from None
+    print(model)
+    print(f"Wrote {options.output}")
+
+
+def open_imagery(options: Namespace, **defaults: Any) -> xr.Dataset:
+    """``defaults`` stand in for search options that weren't given."""
+    given = {name: value for name in _SEARCH if (value := getattr(options, name)) is not None}
+    coding = {"offset": options.offset, "level": options.level}
+    if not is_cube(options.source):
+        return xchm.open_stac(options.source, **defaults | given, **coding)
+    if given:
+        raise XchmError(f"{next(iter(given))}= is for a search, and a stored cube is taken whole.")
+    cube = open_cube(options.source)
+    return xchm.prepare(cube, **coding) if any(v is not None for v in coding.values()) else cube
+
+
+def orthophoto(options: Namespace) -> Any:
+    flags = [name for name in (*_SEARCH, "offset", "level", "dry_run") if name != "bands"]
+    if given := [name for name in flags if getattr(options, name)]:
+        raise XchmError(f"--{given[0].replace('_', '-')} is for Sentinel-2, not an orthophoto.")
+    if options.source == "earth-search":
+        raise XchmError("This model maps an orthophoto. Name it with --source ortho.tif.")
+    return options.source
+
+
+def open_cube(path: str) -> xr.Dataset:
+    try:
+        return xr.open_dataset(user_path(path), chunks={})
+    except (OSError, ValueError) as error:
+        raise CubeError(f"Can't open {public_name(path)} ({redact(error)}).") from None
+
+
+def reading_of(options: Namespace) -> dict[str, Any]:
+    """The reference's keywords. ``--crs`` is the imagery's."""
+    flags = {n.removeprefix("reference_"): v for n, v in vars(options).items() if n != "crs"}
+    return {name: value for name, value in flags.items() if name in KEYWORDS}
+
+
+def is_cube(source: str) -> bool:
+    return source.lower().rstrip("/").endswith((".zarr", ".nc", ".nc4"))
+
+
+def quietly(options: Namespace) -> AbstractContextManager[None]:
+    return xchm.set_options(progress=False) if options.quiet else nullcontext()
+
+
+@contextmanager
+def running(options: Namespace) -> Iterator[None]:
+    if options.workers is not None and options.workers < 1:
+        raise XchmError(f"--workers must be at least 1; got {options.workers}.")
+    with (
+        quietly(options),
+        _scheduler(options.scheduler, options.workers),
+    ):
+        yield
+
+
+def _scheduler(name: str, workers: int | None) -> AbstractContextManager[Any]:
+    if name in ("threads", "synchronous", "sync"):
+        return dask.config.set(scheduler=name, num_workers=workers)
+
+    from distributed import Client
+
+    if name == "processes":
+        # A worker's share of memory may be less than its one tile needs.
+        size = {"n_workers": workers or CPU_COUNT, "threads_per_worker": 1, "memory_limit": None}
+        # Ctrl-C reaches the workers too, and each would print a traceback. They inherit this.
+        handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+        try:
+            return Client(**size, dashboard_address="127.0.0.1:0")
+        finally:
+            signal.signal(signal.SIGINT, handler)
+    if name.endswith(".json"):
+        return Client(scheduler_file=name)
+    if ":" not in name:
+        raise XchmError(
+            "--scheduler takes threads, synchronous, processes, an address such as "
+            f"tcp://host:8786, or a scheduler's .json file; got {name!r}."
+        )
+    return Client(name)
+
+
+def run_info(options: Namespace) -> None:
+    folder = open_folder(options.path, None)
+    is_store = ".zarr" in options.path if is_http(options.path) else folder.children() - {"."}
+    if not is_store:
+        print(xchm.Model.load(options.path))
+        return
+    journals = [] if is_http(options.path) else find_journals(folder)
+    if not journals or is_finished(folder):
+        print(_summary(xchm.open_map(options.path)))
+    for journal, entry in journals:
+        print(
+            f"Unfinished {'replacement' if entry.staged else 'map'}: {journal.count_done()} of "
+            f"{entry.tiles} tiles are done, by model {str(entry.facts['model'])[:12]}. Repeat the "
+            "call that began it to resume."
+        )
+
+
+def _summary(data: xr.Dataset) -> str:
+    _, grid, _ = north_up(data)
+    lines = [
+        f"Finished map: {data.attrs.get('title', 'untitled')}",
+        f"variables: {', '.join(map(str, data))}",
+        f"grid: {grid.shape[0]:,} by {grid.shape[1]:,} px of {grid.pixel_width:g} m, in "
+        f"{grid.crs and grid.crs.name}",
+        f"bounds: {', '.join(f'{edge:.9g}' for edge in grid.bounds)}",
+    ]
+    if "year" in data.dims:
+        lines.append(f"years: {', '.join(map(str, data['year'].values))}")
+    lines += [f"{name}: {data.attrs[name]}" for name in _FACTS.split() if name in data.attrs]
+    for name in _LISTS:
+        if values := data.attrs.get(name):
+            lines.append(
+                f"{name} ({len(values.split()):,}): {shorten(values, 80, placeholder=' ...')}"
+            )
+    if causes := data.attrs.get("skipped_causes"):
+        lines.append(f"skipped_causes: {shorten(causes, 400, placeholder=' ...')}")
+    return "\n  ".join(lines)

@@ -1,0 +1,82 @@
+"""Threads and Dask workers: how many there are, and the settings that they share."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any, Literal
+
+Setting = Callable[[], AbstractContextManager[Any]]
+
+
+def shared(setting: Setting) -> Setting:
+    """The first thread to come makes the setting, and the last to leave undoes it."""
+    lock, made, users = threading.Lock(), ExitStack(), 0
+
+    @contextmanager
+    def hold() -> Iterator[None]:
+        nonlocal users
+        with lock:
+            if not users:
+                made.enter_context(setting())
+            users += 1
+        try:
+            yield
+        finally:
+            with lock:
+                users -= 1
+                if not users:
+                    made.close()
+
+    return hold
+
+
+def small_gdal_cache(megabytes: Literal[64, 256] = 256) -> AbstractContextManager[Any]:
+    """By default it grows to a twentieth of the machine's memory."""
+    return _CACHES[megabytes]()
+
+
+@contextmanager
+def _gdal_cache(megabytes: int) -> Iterator[None]:
+    from rasterio.env import get_gdal_config, set_gdal_config
+
+    size = get_gdal_config("GDAL_CACHEMAX")
+    set_gdal_config("GDAL_CACHEMAX", min(size, megabytes * 2**20))
+    try:
+        yield
+    finally:
+        set_gdal_config("GDAL_CACHEMAX", size)
+
+
+_CACHES = {megabytes: shared(partial(_gdal_cache, megabytes)) for megabytes in (64, 256)}
+
+
+def current_worker() -> Any:
+    """The dask.distributed worker that runs this task, if any."""
+    if distributed := sys.modules.get("distributed"):
+        try:
+            return distributed.get_worker()
+        except ValueError:
+            return None
+    return None
+
+
+def thread_count() -> int:
+    """How many tiles the current scheduler computes at once."""
+    import dask
+    from dask.base import get_scheduler
+    from dask.system import CPU_COUNT
+
+    get: Any = get_scheduler()
+    if on_cluster():
+        return max(sum(get.__self__.nthreads().values()), 1)
+    return 1 if get is dask.get else dask.config.get("num_workers", None) or CPU_COUNT
+
+
+def on_cluster() -> bool:
+    from dask.base import get_scheduler
+
+    return hasattr(getattr(get_scheduler(), "__self__", None), "scheduler")

@@ -1,0 +1,164 @@
+"""Read a raster file by windows: as a Dask array, with its mask, and turned north up.
+
+An array from ``rioxarray.open_rasterio`` shows them as numbers, mostly as zeros.
+"""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import PurePath
+from typing import Any
+from xml.etree import ElementTree
+
+import numpy as np
+import xarray as xr
+
+from xchm.core.grid import Grid
+from xchm.core.windows import TILE, Window
+
+_MOST_AT_ONCE = 4096**2
+
+
+def is_large(shape: tuple[int, int]) -> bool:
+    return shape[0] * shape[1] > _MOST_AT_ONCE
+
+
+def lazily(read: Callable[[Window], np.ndarray], shape: tuple[int, int]) -> Any:
+    import dask.array as da
+
+    meta = np.empty((0, 0), np.float32)
+    return da.from_array(_Sliceable(read, shape), 2 * TILE, name=False, fancy=False, meta=meta)
+
+
+class _Sliceable:
+    ndim, dtype = 2, np.dtype(np.float32)
+
+    def __init__(self, read: Callable[[Window], np.ndarray], shape: tuple[int, int]) -> None:
+        self.read, self.shape = read, shape
+
+    def __getitem__(self, index: tuple[Any, Any]) -> np.ndarray:
+        """Dask fuses later indexing into this call."""
+        rows, columns = (
+            np.arange(size)[part] for size, part in zip(self.shape, index, strict=True)
+        )
+        if not rows.size or not columns.size:
+            return np.empty(rows.shape + columns.shape, self.dtype)
+        window = slice(rows.min(), rows.max() + 1), slice(columns.min(), columns.max() + 1)
+        return self.read(window)[rows - rows.min()][..., columns - columns.min()]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FileMask:
+    """``source`` and ``options`` open a raster whose ``band`` has the mask, or is alpha."""
+
+    source: str
+    transform: Any
+    band: int = 1
+    alpha: bool = False
+    options: dict[str, str] = field(default_factory=dict)
+
+    def hidden(self, grid: Grid) -> np.ndarray:
+        """Say which pixels of a part of the file's own grid are hidden."""
+        import rasterio
+
+        rows = ((grid.y - self.transform.f) // self.transform.e).astype(int)
+        columns = ((grid.x - self.transform.c) // self.transform.a).astype(int)
+        window = (rows.min(), rows.max() + 1), (columns.min(), columns.max() + 1)
+        with rasterio.open(self.source, **self.options) as file:
+            shown = (file.read if self.alpha else file.read_masks)(self.band, window=window)
+        return shown[np.ix_(rows - rows.min(), columns - columns.min())] == 0
+
+
+def file_mask(raster: xr.DataArray | xr.Dataset, grid: Grid) -> FileMask | None:
+    """Find the mask of the file that a raster was opened from, if it still has that grid."""
+    import rasterio
+    from rasterio.enums import ColorInterp, MaskFlags
+
+    parts = [raster, *raster.data_vars.values()] if isinstance(raster, xr.Dataset) else [raster]
+    source = next((str(p.encoding["source"]) for p in parts if "source" in p.encoding), "")
+    if not source or source.lower().endswith((".nc", ".zarr")):
+        return None
+    try:
+        # Its warnings were given when the raster was opened.
+        with warnings.catch_warnings(action="ignore"), rasterio.open(source) as file:
+            if not _holds(file, grid):
+                return None
+            if file.count == 2 and file.colorinterp[1] == ColorInterp.alpha:
+                return FileMask(source, file.transform, 2, alpha=True)
+            if file.mask_flag_enums[0] == [MaskFlags.per_dataset]:
+                return FileMask(source, file.transform)
+            if file.driver == "VRT" and file.nodata is None and (vrt := _with_nodata(file)):
+                folder = {"ROOT_PATH": source.removesuffix(PurePath(source).name) or "."}
+                return FileMask(vrt, file.transform, options=folder)
+    except OSError:  # It was loaded, and its file has gone since.
+        pass
+    return None
+
+
+def _holds(file: Any, grid: Grid) -> bool:
+    if not (file.count and file.transform.is_rectilinear):
+        return False
+    columns, rows = ~file.transform @ (grid.x[[0, -1]], grid.y[[0, -1]])
+    return all(
+        np.allclose(ends % 1, 0.5, atol=0.01)
+        and round(abs(ends[1] - ends[0])) == count - 1
+        and 0 < ends.min() <= ends.max() < size
+        for ends, count, size in zip((rows, columns), grid.shape, file.shape, strict=True)
+    )
+
+
+def _with_nodata(file: Any) -> str | None:
+    """Rewrite a mosaic's VRT so that GDAL fills the gaps between its tiles with NaN, not with 0."""
+    root = ElementTree.fromstring(file.tags(ns="xml:VRT")["xml:VRT"])
+    band = root.find("VRTRasterBand")
+    if band is None or band.get("subClass", "VRTSourcedRasterBand") != "VRTSourcedRasterBand":
+        return None
+    band.set("dataType", "Float32")
+    ElementTree.SubElement(band, "NoDataValue").text = "nan"
+    return ElementTree.tostring(root, "unicode")
+
+
+def rotated_transform(raster: xr.DataArray) -> Any:
+    """Give the transform of a raster that has no x and y coordinates because it is rotated."""
+    import rioxarray  # noqa: F401
+    from affine import Affine
+
+    if "x" in raster.indexes or not {"y", "x"} <= set(raster.dims):
+        return None
+    if {"xc", "yc"} <= raster.coords.keys() and min(raster["xc"].shape) > 1:
+        # After a cut these still hold, and the stored transform does not.
+        x, y = (raster[name].transpose("y", "x").values for name in ("xc", "yc"))
+        steps = [
+            ((v[0, -1] - v[0, 0]) / (v.shape[1] - 1), (v[-1, 0] - v[0, 0]) / (len(v) - 1))
+            for v in (x, y)
+        ]
+        return Affine(*steps[0], x[0, 0], *steps[1], y[0, 0]) @ Affine.translation(-0.5, -0.5)
+    transform = raster.rio.transform()
+    return transform if transform.b or transform.d else None
+
+
+def turned(
+    read: Callable[[Window], np.ndarray], shape: tuple[int, ...], transform: Any, crs: Any
+) -> tuple[Any, Grid]:
+    """Give lazy values and their grid. Its pixels are half as wide, so that none is missed."""
+    rows, columns = shape
+    x, y = transform @ (np.array([0, columns, 0, columns]), np.array([0, 0, rows, rows]))
+    size = min(np.hypot(transform.a, transform.d), np.hypot(transform.b, transform.e)) / 2
+    across, down = (size * (np.arange(round(np.ptp(v) / size)) + 0.5) for v in (x, y))
+    grid = Grid(crs, x.min() + across, y.max() - down, size, size)
+    return lazily(partial(_nearest, read, shape, ~transform, grid), grid.shape), grid
+
+
+def _nearest(
+    read: Callable[[Window], np.ndarray], shape: Any, inverse: Any, grid: Grid, window: Window
+) -> np.ndarray:
+    part = grid[window]
+    columns, rows = np.floor(inverse @ tuple(np.meshgrid(part.x, part.y))).astype(int)
+    inside = (rows >= 0) & (rows < shape[0]) & (columns >= 0) & (columns < shape[1])
+    values = np.full(part.shape, np.nan, np.float32)
+    if inside.any():
+        rows, columns = rows[inside], columns[inside]
+        found = read((slice(rows.min(), rows.max() + 1), slice(columns.min(), columns.max() + 1)))
+        values[inside] = found[rows - rows.min(), columns - columns.min()]
+    return values

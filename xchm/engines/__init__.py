@@ -1,0 +1,1 @@
+"""Fast ways to run and to train the networks. They take arrays only."""

@@ -1,0 +1,1 @@
+"""Engines for processors, through Numba kernels."""

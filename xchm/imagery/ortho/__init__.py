@@ -1,1 +1,0 @@
-"""A drone's orthophoto: which band is which, and its pixels at a model's size."""

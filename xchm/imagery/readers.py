@@ -1,0 +1,156 @@
+"""Read windows of a cube as the networks take them: int16 (slot, band, y, x).
+
+Slots without a pass are left out. There is one ranking of passes a period.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache, lru_cache, partial
+from operator import call
+from os import getpid
+from typing import TYPE_CHECKING, Any
+from uuid import uuid4
+
+import numpy as np
+
+from xchm.core.windows import Window, shifted, tight_window, window_shape
+from xchm.imagery.cube import Cube
+from xchm.imagery.origins import is_lazy_file, layer_tokens, sliceable, stac_layer, stored_depth
+from xchm.imagery.radiometry import Coding
+from xchm.imagery.slots import Ranking, Recipe
+
+if TYPE_CHECKING:
+    from xchm.imagery.dask_reader import Packer
+    from xchm.imagery.stac.archive import Archive
+
+
+_MOST_STEPS_HELD = 32
+
+# From a period and a window to pixels.
+Reader = Callable[[int, Window], np.ndarray]
+
+
+class Windows:
+    """Builds the tasks that read a cube. ``identity`` names its pixels, in any process."""
+
+    def __init__(self, cube: Cube, bands: Sequence[str], rankings: Sequence[Ranking]) -> None:
+        from dask.base import tokenize
+        from dask.task_spec import DataNode
+
+        from xchm.imagery.dask_reader import Packer
+
+        layers = {band: cube.layers[band] for band in bands}
+        self.recipe = Recipe(tuple(bands), [[p for p in r if p] for r in rankings])
+        self.archive = _archive_of(cube, bands)
+        self.sources: list[Any] = []
+        self._packer: Packer | None = None
+        reader: Any
+        if self.archive:
+            names, reader = self.archive.identity, _ArchiveReader(self.recipe, self.archive)
+        else:
+            names = tokenize(layer_tokens(layers.values()), cube.coding)
+            arrays = {band: sliceable(layer) for band, layer in layers.items()}
+            if all(array is not None for array in arrays.values()):
+                depth = min(max(map(stored_depth, layers.values())), _MOST_STEPS_HELD)
+                reader = _ArrayReader(self.recipe, cube.coding, arrays, depth)
+            else:
+                sources = [layer.data for layer in layers.values()]
+                reader = Packer(self.recipe, cube.coding, sources)
+                if not reader.suits_subgraphs():
+                    self.sources, self._packer = sources, reader
+                    reader = reader.without_graph()
+        times = [str(found.time) for found in cube.passes]
+        self.identity = tokenize(names, self.recipe, times, cube.grid.bounds, cube.grid.shape)
+        # Two lazy selections from one file can have the same identity, but never the same keys.
+        unique = any(map(is_lazy_file, layers.values())) and uuid4().hex
+        self.token = tokenize(self.identity, self.archive, bool(self.sources), unique)
+        self._key = f"xchm-source-{self.token}"
+        self.graph: dict[Any, Any] = {self._key: DataNode(self._key, reader)}
+
+    def reader(self, period: int, window: Window, graph: dict[Any, Any]) -> Any:
+        """A node that gives a `Reader` for this window. It may add to a copy of ``self.graph``."""
+        from dask.task_spec import TaskRef
+
+        if self._packer:
+            return self._packer.shared_reader(self._key, graph, period, window)
+        return TaskRef(self._key)
+
+    def read(self, period: int, windows: Sequence[Window]) -> list[np.ndarray]:
+        """Now, and in this process unless the cube's chunks must be shared."""
+        import dask
+        from dask.delayed import Delayed
+        from dask.highlevelgraph import HighLevelGraph
+        from dask.task_spec import Task
+
+        name, graph = f"xchm-window-{uuid4().hex}", dict(self.graph)
+        for i, window in enumerate(windows):
+            graph[name, i] = Task(
+                (name, i), call, self.reader(period, window, graph), period, window
+            )
+        whole = HighLevelGraph.from_collections(name, graph, self.sources)
+        lazy = [Delayed((name, i), whole, layer=name) for i in range(len(windows))]
+        return list(dask.compute(*lazy, scheduler=None if self.sources else "threads"))
+
+
+def _archive_of(cube: Cube, bands: Sequence[str]) -> Archive | None:
+    """The archive, while each band is its own unedited layer of that name."""
+    found = [stac_layer(cube.layers[band]) for band in bands]
+    layers = [layer for layer in found if layer]
+    same = [layer.name for layer in layers] == list(bands) and not cube.coding.offset.any()
+    one = len({layer.archive.token for layer in layers}) == 1
+    return layers[0].archive if same and one and cube.coding.zero_is_valid else None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _ArchiveReader:
+    recipe: Recipe
+    archive: Archive
+
+    def __call__(self, period: int, window: Window) -> np.ndarray:
+        pixels = self.recipe.allocate(period, window_shape(window))
+        inside = np.broadcast_to(self.archive.inside(window), pixels.shape[2:])
+        if not inside.any():
+            return pixels
+        part = tight_window(inside)
+        decode = partial(self.archive.numbers, window=shifted(part, window))
+
+        def fill(slot: int) -> None:
+            self.recipe.fill(period, slot, decode, None, pixels[slot, :, *part], inside[part])
+
+        connections = self.archive.connections
+        each = map if connections == 1 else _downloaders(connections, getpid()).map
+        list(each(fill, range(len(pixels))))
+        return pixels
+
+
+@cache
+def _downloaders(connections: int, process: int) -> ThreadPoolExecutor:
+    """One pool for all of a process's tiles. Its threads keep their connections open."""
+    return ThreadPoolExecutor(connections, "xchm-read")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _ArrayReader:
+    """For arrays in memory or in a file. ``depth`` steps are read at once."""
+
+    recipe: Recipe
+    coding: Coding
+    arrays: Mapping[str, Any]
+    depth: int
+
+    def __call__(self, period: int, window: Window) -> np.ndarray:
+        @lru_cache(len(self.arrays))
+        def block(band: str, first: int) -> np.ndarray:
+            return np.asarray(self.arrays[band][first : first + self.depth, *window])
+
+        def read(band: str, step: int) -> np.ndarray:
+            place = step % self.depth
+            return block(band, step - place)[place]
+
+        pixels = self.recipe.allocate(period, window_shape(window))
+        for slot in range(len(pixels)):
+            self.recipe.fill(period, slot, read, self.coding, pixels[slot])
+        return pixels

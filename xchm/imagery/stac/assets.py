@@ -1,0 +1,212 @@
+"""One layer of one item, on a window of a grid."""
+
+import re
+from collections.abc import Callable
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+
+from xchm.core.files import public_name
+from xchm.core.grid import Frame, transformer
+from xchm.core.remote import TransferError, redact
+from xchm.core.windows import Window, spans, window_shape
+from xchm.errors import AssetError, CubeError
+from xchm.imagery.sentinel2 import BANDS
+from xchm.imagery.stac.access import REFUSALS, Access, is_remote
+from xchm.imagery.stac.cog import Raster, open_raster
+from xchm.imagery.stac.items import Scene
+from xchm.imagery.stac.providers import access_advice
+
+Convert = Callable[[np.ndarray], np.ndarray]
+
+Read = Callable[[Window], np.ndarray]
+
+# Between UTM zones, interpolating over 32 px of 10 m is off by under a centimetre.
+_LATTICE = 32
+_TIE = 1e-6  # A centre on an edge takes the pixel after it, whatever the rounding.
+_STRIP_PIXELS = 2**22
+
+
+class OutageError(AssetError):
+    """The service did not answer. That says nothing of the file, so no item is skipped for it."""
+
+
+def with_raster[T](access: Access, scene: Scene, layer: str, action: Callable[[Raster], T]) -> T:
+    """Whatever goes wrong with a file, the error names it and holds no token."""
+    href = scene.hrefs[layer]
+    try:
+        return action(open_raster(access, href, scene.crs, scene.frames.get(layer)))
+    except MemoryError:
+        raise
+    except CubeError as error:
+        raise CubeError(
+            f"In item {scene.id}, {str(error).partition(': ')[0]}, so its files are not coded as "
+            "its metadata says. Correct its processing baseline, or leave it out with skip=."
+        ) from None
+    except Exception as error:
+        cause = redact(error) or type(error).__name__
+        fault = error if isinstance(error, TransferError) else TransferError(cause)
+    problem = f"Can't read {layer} of item {scene.id} at {public_name(href)} ({cause})."
+    if fault.passing and fault.status not in REFUSALS and is_remote(href):
+        raise OutageError(f"{problem} The service is out of reach or busy. Try again later.")
+    if is_remote(href) and (fault.status in REFUSALS or re.search("Permission|Credentials", cause)):
+        problem += f" {access_advice(href)}"
+    raise AssetError(
+        f"{problem} To do without the item, open the cube with skip=[{scene.id!r}], or with "
+        "skip='unreadable' for all such items. The output records that."
+    )
+
+
+def missing_value(layer: str) -> int:
+    """In the files, and in the cube's cloud layers."""
+    return 0 if layer in BANDS or layer == "SCL" else 255
+
+
+def layer_dtype(layer: str) -> np.dtype:
+    return np.dtype(np.float32 if layer in BANDS else np.uint16 if layer == "QA60" else np.uint8)
+
+
+def read_numbers(
+    access: Access, scene: Scene, layer: str, frame: Frame, window: Window
+) -> np.ndarray:
+    """The file's own numbers, with `missing_value` where it has none."""
+
+    def action(raster: Raster) -> np.ndarray:
+        read = _reader(raster, scene, layer)
+        return nearest(read, raster.frame, frame, window, missing_value(layer))
+
+    return with_raster(access, scene, layer, action)
+
+
+def read_band(
+    access: Access,
+    scene: Scene,
+    band: str,
+    frame: Frame,
+    window: Window,
+    steps: tuple[Convert, Convert],
+) -> np.ndarray:
+    """``steps`` decode the numbers and scale them. A coarse band takes both before it is spread."""
+    decode, scale = steps
+
+    def action(raster: Raster) -> np.ndarray:
+        read, place = _reader(raster, scene, band), (raster.frame, frame, window)
+        if (factor := round(frame.pixel_width / raster.frame.pixel_width)) > 1:
+            return scale(average(lambda part: decode(read(part)), *place, factor))
+        return nearest(lambda part: scale(decode(read(part))), *place, np.nan)
+
+    return with_raster(access, scene, band, action)
+
+
+def _reader(raster: Raster, scene: Scene, layer: str) -> Read:
+    fill = missing_value(layer)
+    declared = [n for n in (raster.nodata, scene.nodata.get(layer)) if n and n != fill]
+
+    def read(window: Window) -> np.ndarray:
+        values = raster.read(window)
+        return np.where(np.isin(values, declared), fill, values) if declared else values
+
+    return read
+
+
+def nearest(read: Read, source: Frame, target: Frame, window: Window, fill: float) -> np.ndarray:
+    """Each pixel takes the one under its centre, or ``fill`` outside the file."""
+    if source.crs != target.crs:
+        return _warp(read, source, target, window, fill)
+    indices = source.locate(*target.centres(*(np.arange(s.start, s.stop) for s in window)))
+    rows, columns = (np.floor(axis + _TIE).astype(np.intp) for axis in indices)
+    inside = [
+        slice(*np.searchsorted(a, (0, n)))
+        for a, n in zip((rows, columns), source.shape, strict=True)
+    ]
+    shape = len(rows), len(columns)
+    rows, columns = rows[inside[0]], columns[inside[1]]
+    if not (rows.size and columns.size):
+        return _blank(shape, fill)
+    values = read((slice(rows[0], rows[-1] + 1), slice(columns[0], columns[-1] + 1)))
+    for axis, index, same in (
+        (1, columns, source.pixel_width == target.pixel_width),
+        (0, rows, source.pixel_height == target.pixel_height),
+    ):
+        if not same:
+            values = values.take(index - index[0], axis, mode="clip")
+    if values.shape == shape:
+        return values
+    padded = np.full(shape, fill, values.dtype)
+    padded[*inside] = values
+    return padded
+
+
+def _blank(shape: tuple[int, int], fill: float) -> np.ndarray:
+    return np.full(shape, fill, np.float32 if np.isnan(fill) else np.uint8)
+
+
+def average(read: Read, source: Frame, target: Frame, window: Window, factor: int) -> np.ndarray:
+    """The mean of the valid pixels at ``factor``² points in each pixel, to a whole number."""
+    fine = target.refined(factor)
+    height, width = window_shape(window)
+    columns = slice(window[1].start * factor, window[1].stop * factor)
+    strips = []
+    for strip in spans(height, max(_STRIP_PIXELS // (width * factor**2), 1)):
+        rows = slice(*((window[0].start + edge) * factor for edge in (strip.start, strip.stop)))
+        values = nearest(read, source, fine, (rows, columns), np.nan)
+        values = values.reshape(-1, factor, width, factor)
+        sums, counts = np.nansum(values, 1).sum(2), np.isfinite(values).sum(1).sum(2)
+        strips.append(np.rint(sums / np.where(counts, counts, np.nan)).astype(np.float32))
+    return np.concatenate(strips)
+
+
+def _warp(read: Read, source: Frame, target: Frame, window: Window, fill: float) -> np.ndarray:
+    first = [span.start // _LATTICE for span in window]
+    last = [(span.stop - 1) // _LATTICE + 1 for span in window]
+    rows, columns = source.locate(*_lattice(target, source.crs, *first, *last))
+    shape = window_shape(window)
+    under = [
+        slice(int(np.clip(axis.min(), 0, size)), int(np.clip(axis.max() + 2, 0, size)))
+        for axis, size in zip((rows, columns), source.shape, strict=True)
+    ]
+    if any(span.start == span.stop for span in under):
+        return _blank(shape, fill)
+    values = np.ascontiguousarray(read((under[0], under[1])))
+    warped = np.full(shape, fill, values.dtype)
+    corner = under[0].start, under[1].start
+    _compiled()(values, corner, rows, columns, *(s.start % _LATTICE for s in window), warped)
+    return warped
+
+
+@lru_cache(64)
+def _lattice(target: Frame, crs: str, top: int, left: int, bottom: int, right: int) -> Any:
+    """Every 32nd centre of the cube, counted from its corner, in the file's CRS."""
+    rows, columns = np.mgrid[top : bottom + 1, left : right + 1] * _LATTICE
+    return transformer(target.crs, crs).transform(*target.centres(rows, columns))
+
+
+@cache
+def _compiled() -> Callable[..., None]:
+    from xchm.core.jit import kernel
+
+    return kernel(_gather)
+
+
+def _gather(
+    values: np.ndarray,
+    corner: tuple[int, int],
+    rows: np.ndarray,
+    columns: np.ndarray,
+    top: int,
+    left: int,
+    warped: np.ndarray,
+) -> None:
+    for y in range(warped.shape[0]):
+        i, down = (y + top) // _LATTICE, (y + top) % _LATTICE / _LATTICE
+        along = rows[i] + down * (rows[i + 1] - rows[i]) + _TIE
+        across = columns[i] + down * (columns[i + 1] - columns[i]) + _TIE
+        for x in range(warped.shape[1]):
+            j, right = (x + left) // _LATTICE, (x + left) % _LATTICE / _LATTICE
+            row = along[j] + right * (along[j + 1] - along[j])
+            column = across[j] + right * (across[j + 1] - across[j])
+            if row >= corner[0] and column >= corner[1]:
+                r, c = int(row) - corner[0], int(column) - corner[1]
+                if r < values.shape[0] and c < values.shape[1]:
+                    warped[y, x] = values[r, c]

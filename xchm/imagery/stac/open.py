@@ -1,0 +1,203 @@
+"""`open_stac`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xarray as xr
+
+from xchm.core.display import notice
+from xchm.core.files import public_name
+from xchm.core.remote import TransferError
+from xchm.core.validation import SIMULATED
+from xchm.errors import CubeError, XchmError, warn
+from xchm.imagery.cube import settle_level
+from xchm.imagery.origins import STAC_PREFIX
+from xchm.imagery.prepare import prepared_dataset
+from xchm.imagery.stac import providers
+from xchm.options import OPTIONS
+
+if TYPE_CHECKING:
+    from xchm.imagery.stac.access import Access
+    from xchm.imagery.stac.archive import Archive
+    from xchm.imagery.stac.search import Query
+
+
+_CHUNK = 1024
+_GAPS = " Earth Search's sentinel-2-c1-l2a has gaps in 2016-2019 and 2022; try sentinel-2-l2a."
+
+
+def open_stac(
+    source: Any,
+    *,
+    collection: str | None = None,
+    bbox: Sequence[float] | None = None,
+    geometry: Any = None,
+    datetime: Any = None,
+    bands: Sequence[str] | None = None,
+    crs: Any = None,
+    resolution: float | None = None,
+    chunks: int | tuple[int, int] | Mapping[str, int] | None = None,
+    offset: int | None = None,
+    level: str | None = None,
+    ids: str | os.PathLike[str] | Iterable[str] | None = None,
+    skip: str | Iterable[str] = (),
+    sign: Callable[[str], str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> xr.Dataset:
+    """Search for Sentinel-2 items, and open them as a lazy prepared cube.
+
+    Items that lack a band, whose file is gone or whose offset can't be told are left out, with a
+    warning, and the cube and its maps record them. Over 5% of the items for one cause are refused.
+
+    Parameters
+    ----------
+    source
+        "earth-search", "planetary-computer" or "cdse"; the URL or path of an API, a catalogue
+        or a folder of items; items, as pystac objects or dicts; or SAFE products, zipped or not,
+        or a folder of them.
+    collection
+        By default "sentinel-2-l2a". Earth Search also has "c1-l2a" and "l1c", and "cdse" has "l1c".
+    bbox
+        West, south, east and north in degrees. West may exceed east across the antimeridian.
+    geometry
+        A vector file, a GeoDataFrame, or GeoJSON or a shapely geometry in degrees. Pixels
+        outside its polygons are missing, and are not read.
+    datetime
+        "2023", "2023-06" or "2023-04-15/2023-10-15", or a pair.
+    bands
+        By default every band, and SCL. ``predict`` reads only its model's.
+    crs, resolution
+        By default the items' own; across UTM zones, the zone of the area's centre.
+    chunks
+        The cube's chunk size, 1024 px by default. ``predict`` ignores it if the cube is unedited.
+    offset
+        0 or 1000, for the items whose metadata and pixels don't settle it.
+    level
+        "L1C" or "L2A", if the items don't say.
+    ids
+        Take only these of the items found: their ids, or a text file of them.
+    skip
+        Items to do without, however many they are: ids, "unreadable" (a band is not listed, or
+        a file is gone, refused or damaged) or "ambiguous" (their offset can't be told).
+    sign
+        A function from an href to a signed one, called for each request, on the workers.
+        Planetary Computer needs none.
+    storage_options
+        For fsspec, if the files are in an object store.
+
+    Examples
+    --------
+    >>> items = xchm.sample.write_items(cube, "imagery")
+    >>> ds = xchm.open_stac("imagery", datetime="2023-01/2023-06", bands=["red", "nir"])
+    >>> list(ds), ds.sizes["time"]
+    (['B04', 'B08'], 2)
+    """
+    from xchm.core.geometry import read_area
+    from xchm.imagery.stac import assemble, items
+    from xchm.imagery.stac import items as skipping
+    from xchm.imagery.stac.access import Access
+    from xchm.imagery.stac.search import Query, read_dates
+
+    area, dates = read_area(bbox, geometry), read_dates(datetime)
+    sizes = _chunk_sizes(chunks)
+    items.check_extent(area, resolution)
+    options = dict(storage_options or {})
+    if preset := providers.provider_name(source):
+        collection = providers.preset_collection(preset, collection, options)
+        if area is None or not any(dates):
+            raise XchmError(f"A search of {preset} needs datetime=, and bbox= or geometry=.")
+        source = providers.PROVIDERS[preset].url
+    cache = int(OPTIONS["download_cache"])
+    access = Access(sign, options, OPTIONS["attempts"], OPTIONS["timeout"], cache)
+    query = Query(collection, area, dates, _read_ids(ids, access), access)
+    skip = {skip} if isinstance(skip, str) else set(skip or ())
+
+    selection = assemble.select(query, source, bands, skip, offset)
+    if not selection.used:
+        raise _nothing_found(query, len(selection.skipped))
+    records = [scene.record for scene in selection.used]
+    named = isinstance(source, str | os.PathLike)
+    facts = {
+        "processing_level": settle_level(level, records, {}, selection.layers),
+        SIMULATED: int(any(record.simulated for record in records)),
+        "stac_source": named and public_name(source),
+        "stac_collection": collection,
+        "stac_items": " ".join(scene.id for scene in selection.scenes),
+        "skipped_items": " ".join(sorted(selection.skipped)),
+        "skipped_causes": skipping.record(selection.skipped),
+    }
+    archive, passes = assemble.build_archive(selection, query, crs, resolution)
+    layers = {name: _lazy_layer(archive, name, sizes) for name in selection.layers}
+    cube = prepared_dataset(layers, passes, archive.frame.grid(), facts)
+    _announce(cube, archive, len(selection.skipped))
+    if report := skipping.report(selection.skipped, selection.count, skip):
+        warn(report)
+    return cube
+
+
+def _read_ids(ids: Any, access: Access) -> frozenset[str] | None:
+    if isinstance(ids, str | os.PathLike):
+        try:
+            ids = access.whole(os.fspath(ids)).decode("utf-8-sig").split()
+        except (TransferError, UnicodeError) as error:
+            raise XchmError(
+                f"Can't read {public_name(ids)} ({error}). ids= takes a list, or a UTF-8 file."
+            ) from None
+    return None if ids is None else frozenset(ids)
+
+
+def _chunk_sizes(chunks: Any) -> tuple[int, ...]:
+    """Time, y and x; -1 is a whole axis, as in xarray."""
+    if isinstance(chunks, Mapping):
+        given = dict(chunks)
+    else:
+        given = dict(zip("yx", chunks if isinstance(chunks, tuple) else [chunks] * 2, strict=False))
+    sizes = {"time": 1, "y": _CHUNK, "x": _CHUNK} | {
+        k: n for k, n in given.items() if n is not None
+    }
+    if len(sizes) > 3 or not all(
+        isinstance(n, Integral) and (int(n) > 0 or n == -1) for n in sizes.values()
+    ):
+        raise XchmError(f"chunks= takes a number of pixels, or one for 'y' and 'x'; got {chunks}.")
+    return tuple(map(int, sizes.values()))
+
+
+def _nothing_found(query: Query, skipped: int) -> CubeError:
+    where = f" in {[round(e, 4) for e in query.area.lonlat.bounds]}" if query.area else ""
+    when = f" for {query.dates}" if any(query.dates) else ""
+    besides = f", other than {skipped} skipped" if skipped else ""
+    besides += "" if query.ids is None else f", of the {len(query.ids)} in ids="
+    return CubeError(
+        f"Found no Sentinel-2 items{where}{when}{besides}. Check collection=, datetime= and the "
+        "area, whose longitudes come first." + _GAPS * (query.collection == "sentinel-2-c1-l2a")
+    )
+
+
+def _lazy_layer(archive: Archive, name: str, chunks: tuple[int, ...]) -> xr.Variable:
+    import dask.array as da
+    from dask.base import tokenize
+
+    from xchm.imagery.stac.archive import Layer
+    from xchm.imagery.stac.assets import missing_value
+
+    layer = Layer(archive, name)
+    key = f"{STAC_PREFIX}{name}-{tokenize(archive.token, chunks)}"
+    meta = np.empty((0, 0, 0), layer.dtype)
+    values = da.from_array(layer, chunks, key, meta=meta)
+    attrs = {} if layer.dtype.kind == "f" else {"nodata": missing_value(name)}
+    return xr.Variable(("time", "y", "x"), values, attrs)
+
+
+def _announce(cube: xr.Dataset, archive: Archive, skipped: int) -> None:
+    days, frame = cube["time"].values.astype("datetime64[D]"), archive.frame
+    summary = (
+        f"Found {len(days)} dates from {days[0]} to {days[-1]} in {len(archive.scenes):,} items"
+        f"{f' ({skipped} skipped)' * bool(skipped)}. The grid is {frame.shape[0]:,} by "
+        f"{frame.shape[1]:,} px of {frame.pixel_width:g} m in {frame.crs[:40]}."
+    )
+    notice(summary)

@@ -1,0 +1,218 @@
+"""Run a map's tasks on the scheduler that is set, on its cores and on its GPUs.
+
+A tile whose reading left a core idle gives up its place once it computes, so the scheduler
+starts another, which reads and then waits for a core. A thread so holds at most two tiles.
+"""
+
+import sys
+import tempfile
+import threading
+import time
+import warnings
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from xchm.core.files import user_name
+from xchm.core.parallel import current_worker, on_cluster, thread_count
+
+_WORTH_HIDING = 0.05  # Waiting, as a share of computing.
+
+_lock = threading.Lock()
+_busy: Counter[str] = Counter()
+_claims: dict[str, tuple[int, Any]] = {}
+
+
+class Pace:
+    """The cores that one scheduler's tiles share."""
+
+    def __init__(self, threads: int) -> None:
+        from dask.system import CPU_COUNT
+
+        self.cores, self._threads = threading.Semaphore(threads), min(threads, CPU_COUNT)
+        self.last_computing = float("inf")  # Until it is known, tiles spread over idle workers.
+
+    def left_a_core_idle(self, wall: float, busy: float) -> bool:
+        return min(wall, wall * self._threads - busy) > _WORTH_HIDING * self.last_computing
+
+
+_workers: WeakKeyDictionary[Any, Pace] = WeakKeyDictionary()
+_local = threading.local()
+
+
+def clocks() -> np.ndarray:
+    """Seconds on the wall, and on all of this process's cores."""
+    return np.array([time.perf_counter(), time.process_time()])
+
+
+@contextmanager
+def computing(reading: np.ndarray) -> Iterator[None]:
+    """Hold a core. ``reading`` is how far `clocks` moved while the tile was read."""
+    pace: Pace | None
+    step_aside: Any
+    if worker := current_worker():
+        pace = _workers.setdefault(worker, Pace(worker.state.nthreads))
+        step_aside = _secede
+    else:
+        pace, step_aside = getattr(_local, "place", (None, None))
+    with pace.cores if pace else nullcontext():
+        if pace and pace.left_a_core_idle(*reading):
+            step_aside()
+        start = time.perf_counter()
+        yield
+        if pace:
+            pace.last_computing = time.perf_counter() - start
+
+
+def _secede() -> None:
+    """A task that maps several years comes here more than once."""
+    if not getattr(_local, "seceded", False):
+        _local.seceded = True  # The thread ends with its task.
+        sys.modules["distributed"].secede()
+
+
+class Crew(ThreadPoolExecutor):
+    """A pool for Dask's threaded scheduler, in which a task can give up its place."""
+
+    def __init__(self, threads: int) -> None:
+        super().__init__(2 * threads, "xchm-map")
+        self._places, self._pace = threading.Semaphore(threads), Pace(threads)
+        self._waiting: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
+        self._stopped = False
+
+    def submit(self, task: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        self._waiting.append((future, partial(task, *args, **kwargs)))
+        super().submit(self._run_oldest)
+        return future
+
+    def stop(self, wait: bool) -> None:
+        """Start no more tasks."""
+        self._stopped = True
+        self.shutdown(wait)
+
+    def _run_oldest(self) -> None:
+        """Any waiting thread may win a place, so it takes its task only then."""
+        self._places.acquire()
+        held, (future, task) = [self._places], self._waiting.popleft()
+
+        def step_aside() -> None:
+            if held:
+                held.pop().release()
+
+        _local.place = self._pace, step_aside
+        try:
+            future.set_result(None if self._stopped else task())
+        except BaseException as error:
+            future.set_exception(error)
+        finally:
+            step_aside()
+
+
+def run(graph: dict[Any, Any], keys: Sequence[Any], count: Callable[[], Any]) -> None:
+    import dask.threaded
+    from dask.base import get_scheduler
+    from dask.callbacks import Callback
+
+    get: Any = get_scheduler() or dask.threaded.get
+    if on_cluster():
+        _run_on_cluster(get.__self__, graph, keys, count)
+        return
+    wanted = set(keys)
+    with Callback(posttask=lambda key, *_: key in wanted and count()):
+        if get is not dask.threaded.get or dask.config.get("pool", None):
+            get(graph, list(keys))
+            return
+        crew, interrupted = Crew(thread_count()), False
+        try:
+            get(graph, list(keys), pool=crew)
+        except KeyboardInterrupt:
+            interrupted = True
+            raise
+        finally:
+            crew.stop(wait=not interrupted)  # After a failure, tiles under way are still saved.
+
+
+def _run_on_cluster(client: Any, graph: Any, keys: Sequence[Any], count: Callable[[], Any]) -> None:
+    from distributed import as_completed
+
+    with warnings.catch_warnings():
+        # It is large for holding the model and the items, once each.
+        warnings.filterwarnings("ignore", "Sending large graph")
+        futures = client.get(graph, list(keys), sync=False)
+    try:
+        for future in as_completed(futures):
+            future.result()
+            future.release()
+            count()
+    finally:
+        for future in futures:
+            future.release()
+
+
+def check_device(device: str | None) -> None:
+    if device is not None:
+        from xchm.engines.devices import choose_device, parse_device
+
+        # A cluster's workers may have GPUs that this process lacks.
+        (parse_device if on_cluster() else choose_device)(device)
+
+
+@contextmanager
+def borrowed(device: str | None) -> Iterator[str]:
+    """The device for one tile: the one named, else a worker's own GPU, else the least busy."""
+    with _lock:
+        chosen = _pick(device)
+        _busy[chosen] += 1
+    try:
+        yield chosen
+    finally:
+        with _lock:
+            _busy[chosen] -= 1
+
+
+def _pick(device: str | None) -> str:
+    import torch
+
+    from xchm.engines.devices import has_failed
+
+    seen = torch.cuda.device_count() if device in (None, "cuda") else 0
+    gpus = [f"cuda:{i}" for i in range(seen) if not has_failed(torch.device("cuda", i))]
+    if not gpus:
+        return "cpu" if seen else device or "cpu"
+    if worker := current_worker():
+        with suppress(RuntimeError, AssertionError):  # `choose_device` will say why CUDA fails.
+            names = [str(torch.cuda.get_device_properties(i).uuid) for i in range(seen)]
+            if (own := f"cuda:{claim(worker.id, names)}") in gpus:
+                return own
+    return min(gpus, key=_busy.__getitem__)
+
+
+def claim(worker: str, gpus: list[str]) -> int:
+    """Lock the first GPU that has the fewest workers, until this process ends.
+
+    Locks go by UUID, because dask-cuda shows each worker the GPUs in another order.
+    """
+    from filelock import FileLock, Timeout
+
+    for seat in count():
+        if worker in _claims:
+            break
+        for index, gpu in enumerate(gpus):
+            path = Path(tempfile.gettempdir(), f"xchm-{user_name()}-{gpu}-{seat}.lock")
+            lock = FileLock(path, thread_local=False)
+            try:
+                lock.acquire(blocking=False)
+            except Timeout:
+                continue
+            _claims[worker] = index, lock
+            break
+    return _claims[worker][0]

@@ -1,1 +1,0 @@
-"""Maps in Zarr and in cloud-optimised GeoTIFFs."""

@@ -1,1 +1,0 @@
-"""The ConvLSTM on processors, through Numba kernels."""

@@ -1,0 +1,327 @@
+"""Reference rasters in any CRS and resolution, aggregated onto a grid."""
+
+import atexit
+import gc
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import product
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from xchm.core.files import public_name, suffix_of, user_path
+from xchm.core.georeference import north_up
+from xchm.core.grid import Bounds, Grid
+from xchm.core.raster_files import FileMask, file_mask, rotated_transform, turned
+from xchm.core.windows import Window, spans
+from xchm.errors import LabelError
+from xchm.reference.labels import (
+    LEAST_COVER,
+    Labels,
+    Reading,
+    block_quantile,
+    no_overlap,
+    note_outside,
+    places_in,
+)
+from xchm.reference.quantities import Gauge, common_units, vertical_units
+
+_NODATA = "_FillValue", "nodata", "missing_value"
+
+_SOURCE_SIDE = 2048  # About how much of the reference is in memory at a time.
+
+Extent = tuple[int, int, int, int]  # Top, bottom, left and right.
+
+
+@dataclass(frozen=True, eq=False)
+class Raster:
+    """``missing`` is a value that stands for none, besides those that the raster declares."""
+
+    values: xr.DataArray
+    grid: Grid
+    name: str
+    mask: FileMask | None = None
+    missing: float | None = None
+
+    @property
+    def units(self) -> str | None:
+        tags = {str(key).lower(): value for key, value in self.values.attrs.items()}
+        stated = str(tags.get("units") or tags.get("unit") or "").strip()
+        return stated or vertical_units(self.grid.crs)
+
+    @property
+    def is_decoded(self) -> bool:
+        """Whether `read` would give the values as they are."""
+        attrs = self.values.attrs
+        marked = any(np.isfinite(np.float32(attrs.get(key))) for key in _NODATA)
+        scaled = attrs.get("scale_factor", 1) != 1 or attrs.get("add_offset")
+        return not (marked or scaled or self.mask) and self.missing is None
+
+    def read(self, window: Window) -> np.ndarray:
+        values = _decode(self.values, self.name, window)
+        if self.missing is not None:
+            values[values == self.missing] = np.nan
+        if self.mask:
+            values[self.mask.hidden(self.grid[window])] = np.nan
+        return values
+
+
+def _decode(raster: xr.DataArray, name: str, window: Window) -> np.ndarray:
+    attrs = raster.attrs
+    try:
+        values = raster[window].values.astype(np.float32)
+    except OSError as error:
+        raise LabelError(f"Part of {name} can't be read. Copy the file again.") from error
+    for key in _NODATA:
+        values[values == np.float32(attrs.get(key))] = np.nan
+    return values * attrs.get("scale_factor", 1) + attrs.get("add_offset", 0)
+
+
+def open_raster(source: Any, reading: Reading, grid: Grid | None) -> Raster:
+    is_open = isinstance(source, xr.DataArray | xr.Dataset)
+    name = "the reference" if is_open else public_name(source)
+    raster = source if is_open else _open_file(source, reading.layer)
+    if isinstance(raster, xr.Dataset):
+        raster = raster.set_coords([name for name in raster if not raster[name].ndim])
+        if len(raster) != 1:
+            raise LabelError(f"The reference has the variables {list(raster)}. Select one.")
+        raster = next(iter(raster.values())).assign_attrs(raster.attrs)
+    if transform := rotated_transform(raster):
+        raster = _turned(_one_layer(raster, name), transform, name)
+    try:
+        raster, own, _ = north_up(raster)
+    except ValueError as error:
+        raise LabelError(f"The reference {error}") from None
+    mask = file_mask(raster, own)
+    if mask and mask.alpha and raster.sizes.get("band") == 2:
+        raster = raster.isel(band=0)
+    raster, crs = _one_layer(raster, name), reading.crs_or(own.crs)
+    if crs is None:
+        if not (grid and np.array_equal(own.x, grid.x) and np.array_equal(own.y, grid.y)):
+            raise LabelError(f"There is no CRS in {name}. Pass it, as crs='EPSG:2154'.")
+        crs = grid.crs  # It was made on the cube's own coordinates.
+    elif crs.is_engineering and grid and crs != grid.crs:
+        raise LabelError(
+            f"The CRS of {name} is a local one ({crs.name}), so its place on Earth is unknown. "
+            "Find the true CRS. Pass it, as crs='EPSG:2154'."
+        )
+    return Raster(raster, replace(own, crs=crs), name, mask)
+
+
+def _one_layer(raster: xr.DataArray, name: str) -> xr.DataArray:
+    raster = raster.squeeze(
+        [dim for dim in raster.dims if raster.sizes[dim] == 1 and dim not in ("y", "x")]
+    )
+    if raster.ndim != 2:
+        raise LabelError(f"There are the sizes {dict(raster.sizes)} in {name}. Select one layer.")
+    return raster.transpose("y", "x")
+
+
+def _turned(raster: xr.DataArray, transform: Any, name: str) -> xr.DataArray:
+    values, grid = turned(partial(_decode, raster, name), raster.shape, transform, None)
+    decoded = {*_NODATA, "scale_factor", "add_offset"}
+    attrs = {key: value for key, value in raster.attrs.items() if key not in decoded}
+    result = xr.DataArray(values, {"y": grid.y, "x": grid.x}, ("y", "x"), raster.name, attrs)
+    return result.rio.write_crs(raster.rio.crs) if raster.rio.crs else result
+
+
+def raster_tables(path: str) -> list[str]:
+    """Name the rasters in a GeoPackage."""
+    import rasterio
+
+    try:
+        with warnings.catch_warnings(action="ignore"), rasterio.open(path) as file:
+            listed = [name.rpartition(":")[2] for name in file.subdatasets]
+            return listed or [file.tags().get("IDENTIFIER", "")]
+    except OSError:
+        return []
+
+
+@cache
+def _collect_at_exit() -> None:
+    """A rasterio file that is collected while Python shuts down prints an empty error."""
+    atexit.register(gc.collect)
+
+
+def _open_file(source: Any, layer: str | None) -> xr.DataArray | xr.Dataset:
+    import rioxarray
+    from rasterio.errors import RasterioError
+
+    _collect_at_exit()
+    path = user_path(source) if isinstance(source, str | os.PathLike) else source
+    options: dict[str, Any] = {"mask_and_scale": True, "cache": False}
+    suffix = suffix_of(path) if isinstance(path, str) else ""
+    if suffix == ".gpkg" and len(tables := raster_tables(path)) > 1:
+        if layer not in tables:
+            raise LabelError(f"{public_name(path)} holds {tables}. Pick one with layer=.")
+        options["table"] = layer
+    try:
+        if suffix in (".nc", ".zarr"):
+            return xr.open_dataset(path, cache=False)  # GDAL misses the axes of many of these.
+        raster = rioxarray.open_rasterio(path, parse_coordinates=False, **options)
+    except OSError, RasterioError:
+        advice = "Check that it exists and that GDAL can read it."
+        if suffix in (".xyz", ".txt", ".csv"):
+            advice = (
+                "Three numbers a line must form a regular grid, row by row. For scattered points, "
+                "save it as CSV with a header such as x,y,height."
+            )
+        raise LabelError(f"Can't open {public_name(path)} as a raster. {advice}") from None
+    if isinstance(raster, list):
+        raise LabelError("The reference file holds several grids. Open it and pass one variable.")
+    place = raster.rio.transform()
+    if place.b or place.d:  # Its coordinates would take more memory than its pixels.
+        return raster
+    x, y = (np.arange(raster.sizes[axis]) + 0.5 for axis in "xy")
+    return raster.assign_coords(x=place.c + place.a * x, y=place.f + place.e * y)
+
+
+@dataclass(frozen=True, eq=False)
+class _Mosaic:
+    """Tiles whose pixels line up with ``grid``, by their extents on it. The first lies on top."""
+
+    grid: Grid
+    tiles: dict[Extent, tuple[Raster, Gauge]]
+
+    def read(self, extent: Extent) -> np.ndarray | None:
+        top, bottom, left, right = extent
+        values = None
+        for (north, south, west, east), (raster, gauge) in self.tiles.items():
+            rows = slice(max(top, north), min(bottom, south))
+            columns = slice(max(left, west), min(right, east))
+            if rows.start < rows.stop and columns.start < columns.stop:
+                if values is None:
+                    values = np.full((bottom - top, right - left), np.nan, np.float32)
+                part = values[_moved(rows, top), _moved(columns, left)]
+                raw = raster.read((_moved(rows, north), _moved(columns, west)))
+                found = gauge(gauge.without_codes(raw))
+                np.copyto(part, found, where=np.isnan(part))
+        return values
+
+
+def raster_labels(
+    rasters: Sequence[Raster], grid: Grid, reading: Reading, nearest: bool = False
+) -> Labels:
+    """``nearest`` takes the value at each pixel's centre, in place of an aggregate."""
+    # rasterio means to hide this from its in-memory rasters, in a way that fails between threads.
+    warnings.filterwarnings("ignore", "Dataset has no geotransform", module="rasterio.warp")
+    windows = {raster: window for raster in rasters if (window := _overlap(raster.grid, grid))}
+    if not windows:
+        raise no_overlap(rasters[0].grid.bounds, rasters[0].grid.crs, grid)
+    note_outside([raster.name for raster in rasters if raster not in windows], len(rasters))
+    declared = {raster.units for raster in rasters} - {None}
+    shared = declared.pop() if len(declared) == 1 else None
+    gauges = {
+        raster: Gauge.of(raster.units or shared, reading, raster.grid.crs) for raster in windows
+    }
+    mosaics: list[_Mosaic] = []
+    for raster, gauge in gauges.items():
+        _place(raster, gauge, mosaics)
+    units = common_units(gauge.units for gauge in gauges.values())
+    source = partial(_read, mosaics, grid, reading.quantile, nearest)
+    return Labels(grid, places_in(windows.values()), source, units)
+
+
+def _lined_up(part: Grid, grid: Grid) -> Extent | None:
+    if (corner := grid.offset_of(part)) is None:
+        return None
+    return corner[0], corner[0] + part.shape[0], corner[1], corner[1] + part.shape[1]
+
+
+def _place(raster: Raster, gauge: Gauge, mosaics: list[_Mosaic]) -> None:
+    own = raster.grid
+    for mosaic in mosaics:
+        if extent := _lined_up(own, mosaic.grid):
+            if extent in mosaic.tiles:
+                raise LabelError(
+                    f"{mosaic.tiles[extent][0].name} and {raster.name} cover the same ground, so "
+                    "they are not tiles of one map. Pass a pattern, such as 'tiles/*_chm.tif'."
+                )
+            mosaic.tiles[extent] = raster, gauge
+            return
+    mosaics.append(_Mosaic(own, {(0, own.shape[0], 0, own.shape[1]): (raster, gauge)}))
+
+
+def _read(
+    mosaics: list[_Mosaic], grid: Grid, quantile: float | None, nearest: bool, window: Window
+) -> np.ndarray:
+    target = grid[window]
+    values = np.full(target.shape, np.nan, np.float32)
+    for mosaic in mosaics:
+        centre = target[slice(0, 1), slice(0, 1)]
+        top, bottom, left, right = _edges(_bounds_in(centre, mosaic.grid), mosaic.grid)
+        ratio = max(bottom - top, right - left, 1)  # The source's pixels across one of ours.
+        # Samples on a turned grid must be denser, to meet every pixel.
+        factor = int(np.ceil(ratio - 1e-6 if mosaic.grid.crs == grid.crs else 1.5 * ratio))
+        side = max(_SOURCE_SIDE // factor, 1)
+        for part in product(spans(target.shape[0], side), spans(target.shape[1], side)):
+            how = (1, 0.5) if nearest else (factor, quantile)
+            found = _aggregate(mosaic, target[part], *how)
+            np.copyto(values[part], found, where=np.isnan(values[part]))
+    return values
+
+
+def _aggregate(mosaic: _Mosaic, target: Grid, factor: int, quantile: float | None) -> Any:
+    from affine import Affine
+    from rasterio.enums import Resampling
+    from rasterio.warp import reproject
+
+    same = _lined_up(target, mosaic.grid)
+    top, _, left, _ = extent = same or _extent(target, mosaic.grid)
+    if (values := mosaic.read(extent)) is None:
+        return np.nan
+    if same:
+        return values
+    origin = mosaic.grid.transform @ Affine.translation(left, top)
+    warp = partial(
+        reproject, src_transform=origin, src_crs=mosaic.grid.crs, dst_crs=target.crs, tolerance=0
+    )
+    if quantile is not None:
+        fine = np.full(np.multiply(target.shape, factor), np.nan, np.float32)
+        transform = target.transform @ Affine.scale(1 / factor)
+        warp(values, fine, dst_transform=transform, dst_nodata=np.nan, tolerance=0.125)
+        return block_quantile(fine, factor, quantile)
+    sums = np.stack([np.nan_to_num(values), np.isfinite(values)])
+    total, cover = means = np.zeros((2, *target.shape), np.float32)
+    warp(sums, means, dst_transform=target.transform, resampling=Resampling.average)
+    return np.divide(total, cover, out=np.full_like(total, np.nan), where=cover >= LEAST_COVER)
+
+
+def _moved(span: slice, origin: int) -> slice:
+    return slice(span.start - origin, span.stop - origin)
+
+
+def _bounds_in(grid: Grid, other: Grid) -> Bounds:
+    from rasterio.warp import transform_bounds
+
+    same = grid.crs == other.crs
+    return grid.bounds if same else transform_bounds(grid.crs, other.crs, *grid.bounds)
+
+
+def _edges(bounds: Bounds, grid: Grid) -> np.ndarray:
+    west, south, east, north = np.nan_to_num(bounds, posinf=1e9, neginf=-1e9)
+    rows, columns = grid.locate(np.array([west, east]), np.array([north, south]))
+    return np.concatenate([rows, columns])
+
+
+def _extent(part: Grid, grid: Grid) -> Extent:
+    """``part`` in the pixels of ``grid``, past its edges too."""
+    top, bottom, left, right = _edges(_bounds_in(part, grid), grid)
+    return int(top // 1), int(-(-bottom // 1)), int(left // 1), int(-(-right // 1))
+
+
+def _clipped(extent: Extent, grid: Grid) -> Window | None:
+    top, bottom, left, right = extent
+    rows = slice(max(top, 0), min(bottom, grid.shape[0]))
+    columns = slice(max(left, 0), min(right, grid.shape[1]))
+    return (rows, columns) if rows.start < rows.stop and columns.start < columns.stop else None
+
+
+def _overlap(source: Grid, grid: Grid) -> Window | None:
+    # Cut the reference first: a continent's bounds don't transform into one UTM zone.
+    nearby = _clipped(_extent(grid, source), source)
+    return nearby and _clipped(_extent(source[nearby], grid), grid)

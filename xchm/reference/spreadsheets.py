@@ -1,0 +1,254 @@
+"""CSV and Excel files as people save them, and the numbers that they type.
+
+Calamine is fast, but it holds the whole rectangle up to a sheet's last cell. One stray cell far
+from the table then takes gigabytes, so the extent is measured first.
+"""
+
+import csv
+import io
+import re
+import warnings
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from itertools import islice
+from operator import itemgetter
+from typing import IO, Any
+from xml.etree import ElementTree
+from xml.etree.ElementTree import ParseError
+from zipfile import BadZipFile, ZipFile, is_zipfile
+
+import numpy as np
+import pandas as pd
+
+from xchm.core.files import open_file, public_name, suffix_of
+from xchm.core.remote import redact
+from xchm.errors import LabelError
+
+SHEETS = (".xlsx", ".xlsm", ".xls", ".ods")
+TEXTS = (".csv", ".tsv", ".txt")
+LARGEST_FILE = 256 * 2**20
+_TITLE_ROWS = 50
+_MISSING = {"", "na", "n/a", "n.a.", "#n/a", "nan", "null", "none", "nd", "-", "–", "—", "--", "?"}
+_THOUSANDS_OR_DECIMALS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_SPACING = re.compile("[\\s'\u2019°]")
+
+_MOST_EMPTY_CELLS = 2_000_000
+_MOST_ODS_CELLS = 20_000_000
+_PIECE = 2**22
+_ODS = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
+
+
+def read_tables(path: str, is_header: Callable[[Sequence[str]], bool]) -> dict[str, pd.DataFrame]:
+    """By sheet, the cells under the first row that ``is_header`` accepts, indexed by row number."""
+    from python_calamine import CalamineError
+
+    name = public_name(path)
+    try:
+        with open_file(path) as file:
+            if file.seek(0, io.SEEK_END) > LARGEST_FILE:
+                raise LabelError(
+                    f"{name} is over {LARGEST_FILE >> 20} MiB. Split it into a folder of smaller "
+                    "tables, or save it as a GeoPackage."
+                )
+            file.seek(0)
+            if suffix_of(path) in SHEETS:
+                found = {n: _under_header(rows, is_header, "") for n, rows in sheets(file, name)}
+                return {title: table for title, table in found.items() if table is not None}
+            tables = (_under_header(rows, is_header, mark) for mark, rows in _dialects(file.read()))
+            return next(({"": table} for table in tables if table is not None), {})
+    except (OSError, csv.Error, CalamineError, BadZipFile, ParseError, zlib.error) as error:
+        raise LabelError(
+            f"Can't open {name} as a table ({redact(error)}). Check the file."
+        ) from None
+
+
+def _dialects(content: bytes) -> Iterator[tuple[str, Rows]]:
+    from charset_normalizer import from_bytes
+
+    text = str(from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best())
+    for delimiter in "\t;,| ":
+        lines = io.StringIO(text, newline=None)
+        yield delimiter, csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+
+
+def _under_header(
+    rows: Rows, is_header: Callable[[Sequence[str]], bool], delimiter: str
+) -> pd.DataFrame | None:
+    """Keep only the columns that have a name. ``delimiter`` is empty for a workbook."""
+    numbered = enumerate(rows, 1)
+    headers = ([str(cell).strip() for cell in row] for _, row in islice(numbered, _TITLE_ROWS))
+    if (names := next(filter(is_header, headers), None)) is None:
+        return None
+    width, named = len(names), [i for i, name in enumerate(names) if name]
+    pick, index, cells = itemgetter(*named), [], []
+    for number, row in numbered:
+        if len(row) > width and delimiter and not all(map(is_missing, row[width:])):
+            raise LabelError(
+                f"Row {number} has more cells than the header. If its numbers have decimal "
+                "commas, save the table with semicolons."
+            )
+        if row:
+            index.append(number)
+            cells.append(pick(row) if len(row) >= width else [_at(row, i) for i in named])
+    cells = cells if len(named) > 1 else [c if isinstance(c, list) else [c] for c in cells]
+    table = pd.DataFrame(cells, index, [names[i] for i in named], dtype=object)
+    table.attrs["delimiter"] = delimiter
+    return table[table.iloc[:, 0].astype(str).str.strip() != names[named[0]]]
+
+
+def _at(row: Sequence[Any], index: int) -> Any:
+    return row[index] if index < len(row) else None
+
+
+def is_missing(cell: Any) -> bool:
+    return bool(pd.isna(cell)) or str(cell).strip().lower() in _MISSING
+
+
+def to_numbers(table: pd.DataFrame, small: Collection[str] = ()) -> list[np.ndarray]:
+    """Each column as floats, with decimal points or commas, and NaN where it says none.
+
+    The columns in ``small`` never reach a thousand, so 1.250 has a decimal point there.
+    """
+    columns = [column for _, column in table.items()]
+    texts = [_typed(column) for column in columns]
+    proven = [_decimal_marks(text) for text in texts]
+    numbers = []
+    for column, text, own in zip(columns, texts, proven, strict=True):
+        marks = own or set().union(*proven)
+        if not marks and (column.name in small or not _may_be_grouped(text, table)):
+            marks = {"."}
+        unproven = {".", ","} - marks
+        # Here and below, a cheap test spares most cells the patterns.
+        doubtful = [c[-4:-3] in unproven and _is_doubtful(c) for c in text.tolist()]
+        refuse_cells(
+            column[text.index[np.array(doubtful, bool)]],
+            "which may have a decimal mark or a thousands separator. Save the numbers plain",
+        )
+        plain = [_plain(c) if "," in c or c.count(".") > 1 else c for c in text.tolist()]
+        parsed = pd.to_numeric(pd.Series(plain, text.index, object), errors="coerce")
+        refuse_cells(
+            column[parsed.index[parsed.isna()]], "which is no number. Correct or empty the cell"
+        )
+        values = pd.to_numeric(column.mask(column.index.isin(text.index)), errors="coerce")
+        numbers.append(values.astype(float).fillna(parsed).to_numpy(float, na_value=np.nan))
+    return numbers
+
+
+def _may_be_grouped(text: pd.Series, table: pd.DataFrame) -> bool:
+    """Say whether points may separate thousands, in a column where no cell settles it.
+
+    Semicolons come from countries that write so. And three decimals would be given to 980 too.
+    """
+    cells = text.tolist()
+    bare = [cell for cell in cells if cell.isdigit() and cell != "0"]
+    padded = any(cell.endswith("0") for cell in cells if "." in cell)
+    in_hundreds = any(len(cell) == 3 for cell in bare)
+    return table.attrs.get("delimiter") == ";" or in_hundreds or bool(bare and padded)
+
+
+def _is_doubtful(cell: str) -> bool:
+    return bool(_THOUSANDS_OR_DECIMALS.fullmatch(cell))
+
+
+def _plain(cell: str) -> str:
+    """The last mark is the decimal one, unless it occurs twice.
+
+    >>> _plain("1.234,5"), _plain("1,234,567")
+    ('1234.5', '1234567')
+    """
+    if grouped := re.fullmatch(r"[+-]?\d{1,3}([.,])\d{3}(?:\1\d{3})+", cell):
+        return cell.replace(grouped[1], "")
+    return re.sub(r"[.,](?=\d{3}[.,])", "", cell).replace(",", ".")
+
+
+def _typed(column: pd.Series) -> pd.Series:
+    """The cells that hold text, without spacing."""
+    if pd.api.types.is_numeric_dtype(column):
+        return pd.Series([], dtype=object)
+    typed = [isinstance(c, str) and c.strip().lower() not in _MISSING for c in column.tolist()]
+    text = column[np.array(typed, bool)].astype(object)
+    if _SPACING.search(whole := "".join(text.tolist())) or "\u2212" in whole:
+        return text.str.replace(_SPACING, "", regex=True).str.replace("\u2212", "-")
+    return text
+
+
+def _decimal_marks(text: pd.Series) -> set[str]:
+    def proves(mark: str, cell: str) -> bool:
+        return not _is_doubtful(cell) and bool(re.fullmatch(rf"[^{mark}]*[{mark}]\d+", cell))
+
+    return {mark for mark in ".," if any(proves(mark, c) for c in text.tolist() if mark in c)}
+
+
+def refuse_cells(cells: pd.Series, problem: str) -> None:
+    if len(cells):
+        raise LabelError(
+            f"Row {cells.index[0]} has {cells.iloc[0]!r} under {cells.name!r}, {problem}."
+        )
+
+
+type Rows = Iterable[Sequence[Any]]
+
+
+def sheets(file: IO[bytes], name: str) -> Iterator[tuple[str, Rows]]:
+    """Give each sheet's name and rows. The rows must be read before the next sheet is taken."""
+    from python_calamine import CalamineWorkbook
+
+    if is_zipfile(file):
+        with ZipFile(file) as archive:
+            if "content.xml" in archive.namelist():
+                _check_ods(archive, name)
+            elif any(_is_sparse(archive, member) for member in archive.namelist()):
+                yield from _streamed(file)
+                return
+    file.seek(0)
+    with CalamineWorkbook.from_filelike(file) as book:
+        for title in book.sheet_names:
+            sheet = book.get_sheet_by_name(title, load_merged_cells=False)
+            yield title, sheet.to_python(skip_empty_area=False)
+
+
+def _is_sparse(archive: ZipFile, member: str) -> bool:
+    from openpyxl.utils import column_index_from_string
+
+    if not re.fullmatch(r"xl/worksheets/[^/]*\.xml", member):
+        return False
+    rows, columns, piece = 0, 26, b""
+    with archive.open(member) as sheet:
+        while more := sheet.read(_PIECE):
+            piece = piece[-100:] + more  # A tag may lie across two pieces.
+            rows = max([rows, *map(int, re.findall(rb"row [^>]*?\br=.(\d+)", piece))])
+            for letters in set(re.findall(rb" r=.([A-Z]{2,3})\d", piece)):
+                columns = max(columns, column_index_from_string(letters.decode()))
+    return rows * columns > max(_MOST_EMPTY_CELLS, archive.getinfo(member).file_size)
+
+
+def _streamed(file: IO[bytes]) -> Iterator[tuple[str, Rows]]:
+    import openpyxl
+    from openpyxl.cell.cell import ERROR_CODES
+
+    # It warns of styles and extensions that it does not keep.
+    warnings.filterwarnings("ignore", module="openpyxl", category=UserWarning)
+    for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
+        sheet.reset_dimensions()  # Or every row would be padded to the widest.
+        rows = sheet.iter_rows(values_only=True)
+        yield sheet.title, (["" if c is None or c in ERROR_CODES else c for c in r] for r in rows)
+
+
+def _check_ods(archive: ZipFile, name: str) -> None:
+    row = column = width = 0
+    with archive.open("content.xml") as content:
+        for _, element in ElementTree.iterparse(content):
+            if element.tag in (f"{_ODS}table-cell", f"{_ODS}covered-table-cell"):
+                column += int(element.get(f"{_ODS}number-columns-repeated", 1))
+                if len(element) or any(key.endswith("value-type") for key in element.attrib):
+                    width = max(width, column)
+                    if (row + 1) * width > _MOST_ODS_CELLS:
+                        raise LabelError(
+                            f"{name} has a cell in row {row + 1:,} and column {column:,}, far "
+                            "from the table. Delete that cell, or save the table as CSV or XLSX."
+                        )
+            elif element.tag == f"{_ODS}table-row":
+                row, column = row + int(element.get(f"{_ODS}number-rows-repeated", 1)), 0
+                element.clear()
+            elif element.tag == f"{_ODS}table":
+                row = width = 0

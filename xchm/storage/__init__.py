@@ -1,0 +1,1 @@
+"""Store maps in Zarr and in cloud-optimised GeoTIFFs, and resume unfinished ones."""

@@ -1,0 +1,153 @@
+"""What a store says about the run that is filling it.
+
+Until every tile is done the store has no Zarr metadata, so no reader opens it. docs/formats.md
+describes the files.
+"""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from xchm.errors import StoreError, some
+from xchm.storage.folder import WORK, Folder
+from xchm.storage.layout import Layout, Place
+
+_GROUP_FILES = (".zgroup", "zarr.json")  # Of Zarr formats 2 and 3.
+_ADVICE = {
+    "tile size": "Pass predict() the chunks= that it had: {old}.",
+    "recipe": (
+        "The imagery, an edit, a setting or xchm's version differs, or can't be shown to be the "
+        "same. If you know that the map is the same, pass assume_same=True."
+    ),
+}
+
+
+class Entry(msgspec.Struct):
+    """``staged`` keeps the chunks apart while an earlier map is still in the store."""
+
+    facts: dict[str, Any]
+    tiles: int
+    staged: bool
+    skipped: list[str]
+    checksums: bool = False  # Whether all of the tiles have them.
+
+
+def job_id(facts: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
+
+
+@dataclass(frozen=True, repr=False)
+class Journal:
+    """Small, since workers hold it too."""
+
+    folder: Folder
+    id: str
+    staged: bool
+
+    @property
+    def _home(self) -> str:
+        return f"{WORK}/{self.id}"
+
+    def save(self, entry: Entry) -> None:
+        self.folder.write(f"{self._home}/items.txt", "\n".join(entry.facts["item list"]).encode())
+        self.folder.write(f"{self._home}/job.json", msgspec.json.encode(entry))
+
+    def clear_marks(self) -> None:
+        self.folder.remove_tree(f"{self._home}/done")
+
+    def discard(self) -> None:
+        self.folder.remove([f"{self._home}/job.json"])
+        self.folder.remove_tree(self._home)
+
+    def check_open(self) -> None:
+        if not self.folder.exists(f"{self._home}/job.json"):
+            raise StoreError(
+                f"{self.folder} no longer holds this run, or this worker can't see it. On a "
+                "cluster, write to an object store or to a disk that all workers share."
+            )
+
+    def write(self, name: str, content: bytes) -> None:
+        self.check_open()
+        self.folder.write(self._chunk(name), content)
+
+    def mark(self, place: Place) -> None:
+        self.folder.write(self._mark(place), b"")
+
+    def is_done(self, place: Place) -> bool:
+        return self.folder.exists(self._mark(place))
+
+    def count_done(self) -> int:
+        return len(self.folder.files(f"{self._home}/done"))
+
+    def pending(self, layout: Layout) -> list[Place]:
+        """Tiles without a mark, or without one of their files. Those lose their marks."""
+        files = self.folder.files()
+
+        def is_whole(place: Place) -> bool:
+            names = (name for _, _, name in layout.chunks(place))
+            return all(self._chunk(name) in files or name in files for name in names)
+
+        places = [p for p in layout.places() if self._mark(p) not in files or not is_whole(p)]
+        self.folder.remove(files & set(map(self._mark, places)))
+        return places
+
+    def finish(self, layout: Layout, small_files: Mapping[str, bytes]) -> None:
+        """Each step can be repeated, so a crash here is resumed like any other."""
+        self.check_open()
+        folder = self.folder
+        chunks = {name for place in layout.places() for _, _, name in layout.chunks(place)}
+        files = folder.files()
+        moves = {self._chunk(n): n for n in chunks if self.staged and self._chunk(n) in files}
+        if moves:
+            folder.remove([name for name in (*_GROUP_FILES, ".zmetadata") if name in files])
+        stale = files - chunks - (set() if moves else small_files.keys())
+        folder.remove({name for name in stale if not name.startswith(f"{WORK}/")})
+        folder.move(moves)
+        for name in sorted(small_files, key=lambda name: (name == ".zgroup", name == ".zmetadata")):
+            folder.write(name, small_files[name])
+        self.discard()
+        folder.remove_tree(WORK)
+
+    def _chunk(self, name: str) -> str:
+        return f"{self._home}/chunks/{name}" if self.staged else name
+
+    def _mark(self, place: Place) -> str:
+        return f"{self._home}/done/{place[0]}.{place[1]}"
+
+
+def is_finished(folder: Folder) -> bool:
+    return any(map(folder.exists, _GROUP_FILES))
+
+
+def find_journals(folder: Folder) -> list[tuple[Journal, Entry]]:
+    found = []
+    for name in sorted(folder.files(WORK)):
+        if name.endswith("/job.json") and name.count("/") == 2:
+            try:
+                entry = msgspec.json.decode(folder.read(name), type=Entry)
+            except msgspec.DecodeError:
+                raise StoreError(f"{folder}/{name} is damaged. Delete it to start over.") from None
+            found.append((Journal(folder, name.split("/")[1], entry.staged), entry))
+    return found
+
+
+def refuse_other_job(journal: Journal, entry: Entry, facts: Mapping[str, Any]) -> StoreError:
+    changed = [name for name in facts if facts[name] != entry.facts.get(name)]
+    name = changed[0]
+    old, new = entry.facts.get(name), facts[name]
+    advice = _ADVICE.get(name, "To resume it, repeat the call that began it.").format(old=old)
+    if name == "item list":
+        added, lost = (
+            some(sorted(set(a) - set(b or ())), 5) or "none"
+            for a, b in ((new, old), (old or (), new))
+        )
+        items = f"{journal.folder}/{WORK}/{journal.id}/items.txt"
+        advice = f"New: {added}. Missing: {lost}. To search for its own, pass ids={items!r}."
+    return StoreError(
+        f"{journal.folder} holds an unfinished map ({journal.count_done()} of {entry.tiles} tiles) "
+        f"with another {name}. {advice} Or choose another store, or pass overwrite=True."
+    )

@@ -1,0 +1,181 @@
+"""The Numba loops of this package. They stand apart because Numba is slow to import."""
+
+import math
+
+import numpy as np
+
+from xchm.core.jit import kernel
+
+_BLOCK = 512  # Cells that are worked on together, in the fastest cache.
+
+
+@kernel
+def average(pixels: np.ndarray, top: int, left: int, means: np.ndarray) -> None:
+    """Over the seen pixels of cells of 4² px, the first of which starts at (-top, -left)."""
+    dates, bands, height, width = pixels.shape
+    rows, columns = means.shape[2:]
+    sums, counts = np.zeros(4 * columns, np.int32), np.zeros((rows, columns), np.float32)
+    inner, nothing = sums[left : left + width], np.zeros(width, pixels.dtype)
+    for date in range(dates):
+        for band in range(-1, bands):  # The first turn counts the pixels.
+            image = pixels[date, max(band, 0)]
+            for row in range(rows):
+                y = 4 * row - top
+                a = image[y] if y >= 0 else nothing
+                b = image[y + 1] if 0 <= y + 1 < height else nothing
+                c = image[y + 2] if 0 <= y + 2 < height else nothing
+                d = image[y + 3] if y + 3 < height else nothing
+                if band < 0:
+                    for x in range(width):
+                        inner[x] = int(a[x] > 0) + int(b[x] > 0) + int(c[x] > 0) + int(d[x] > 0)
+                else:
+                    for x in range(width):
+                        inner[x] = a[x] + b[x] + c[x] + d[x]
+                seen = counts[row]
+                into = seen if band < 0 else means[date, band, row]
+                for i in range(columns):
+                    j = 4 * i
+                    into[i] = np.int32(sums[j] + sums[j + 1] + sums[j + 2] + sums[j + 3])
+                if band >= 0:
+                    for i in range(columns):
+                        into[i] = into[i] / seen[i] if seen[i] > 0 else np.float32(np.inf)
+
+
+@kernel
+def keep_lowest(values: np.ndarray, ranked: np.ndarray) -> None:
+    """Sort each column's lowest values into ``ranked``, which starts above them all."""
+    carried = np.empty(_BLOCK, values.dtype)
+    for start in range(0, values.shape[1], _BLOCK):
+        for date in range(len(values)):
+            new = values[date, start : start + _BLOCK]
+            for i in range(len(new)):
+                carried[i] = new[i]
+            for rank in range(min(date + 1, len(ranked))):
+                held = ranked[rank, start : start + _BLOCK]
+                for i in range(len(held)):
+                    held[i], carried[i] = min(carried[i], held[i]), max(carried[i], held[i])
+
+
+@kernel
+def log_densities(
+    spectra: np.ndarray, peaks: np.ndarray, centres: np.ndarray, matrices: np.ndarray
+) -> np.ndarray:
+    """Of (band, cell), for each Gaussian. BLAS would start threads within a worker's."""
+    bands, cells = spectra.shape
+    result, white = np.zeros((len(peaks), cells)), np.zeros(_BLOCK)
+    for start in range(0, cells, _BLOCK):
+        for part in range(len(peaks)):
+            total = result[part, start : start + _BLOCK]
+            for column in range(bands):
+                for band in range(bands):
+                    weight, centre = matrices[part, band, column], centres[part, band]
+                    if weight:  # Fitted matrices are triangular.
+                        values = spectra[band, start : start + _BLOCK]
+                        for i in range(len(values)):
+                            white[i] += weight * (values[i] - centre)
+                for i in range(len(total)):
+                    total[i] += white[i] * white[i]
+                    white[i] = 0
+            for i in range(len(total)):
+                total[i] = peaks[part] - 0.5 * total[i]
+    return result
+
+
+@kernel
+def add_terms(
+    sums: np.ndarray,
+    bins: np.ndarray,
+    pixels: np.ndarray,
+    knots: np.ndarray,
+    factors: np.ndarray,
+    floor: float,
+) -> None:
+    """Into ``sums`` (bin, term), in the order of `metrics.TERMS`.
+
+    ``pixels`` has the rows estimate, variance, label and flag. Each row of ``bins`` is one way to
+    sort them, with -1 for none. ``factors`` are (level, side, knot): bounds in σ at the
+    estimates ``knots``.
+    """
+    terms = np.empty(sums.shape[1])
+    levels = len(factors)
+    for i in range(pixels.shape[1]):
+        estimate, variance = np.float64(pixels[0, i]), np.float64(pixels[1, i])
+        label, sigma = np.float64(pixels[2, i]), math.sqrt(variance)
+        error = estimate - label
+        z = error / sigma
+        density = math.exp(-0.5 * z * z) / math.sqrt(2 * math.pi)
+        terms[0], terms[1], terms[2], terms[3] = 1, estimate, label, label * label
+        terms[4], terms[5], terms[6], terms[7] = error, abs(error), error * error, sigma
+        terms[8] = 0.5 * (math.log(2 * math.pi * variance) + z * z)
+        terms[9] = sigma * (z * math.erf(z / math.sqrt(2)) + 2 * density - 1 / math.sqrt(math.pi))
+        terms[10] = pixels[3, i]
+        above = 0
+        for knot in knots[:-1]:
+            above += knot <= estimate
+        below = max(above - 1, 0)
+        gap = knots[above] - knots[below]
+        share = min((estimate - knots[below]) / gap, 1.0) if gap else 0.0
+        for level in range(levels):
+            low = factors[level, 0, below] * (1 - share) + factors[level, 0, above] * share
+            high = factors[level, 1, below] * (1 - share) + factors[level, 1, above] * share
+            lower, upper = max(estimate + low * sigma, floor), max(estimate + high * sigma, floor)
+            terms[11 + level] = (lower <= label) & (label <= upper)
+            terms[11 + levels + level] = upper - lower
+        for way in range(len(bins)):
+            row = bins[way, i]
+            if row >= 0:
+                for term in range(len(terms)):
+                    sums[row, term] += terms[term]
+
+
+def sums_within(
+    positions: np.ndarray, weights: np.ndarray, centres: np.ndarray, radii: np.ndarray
+) -> np.ndarray:
+    """Of ``weights`` (pixel, kind), as (radius, centre, kind). A distance is rows plus columns.
+
+    Turned by 45°, such a neighbourhood is a square: the difference of two half-open strips.
+
+    >>> places = np.array([[0, 0], [1, 1], [0, 3]])
+    >>> sums_within(places, np.ones((3, 1)), places[:1], np.arange(4)).ravel()
+    array([1., 1., 2., 3.])
+    """
+    (u, v), (across, down) = ((p[:, 0] + p[:, 1], p[:, 0] - p[:, 1]) for p in (positions, centres))
+    order, reach = np.argsort(u, kind="stable"), radii[:, None]
+    levels, ranks = np.unique(v[order], return_inverse=True)
+    ends, sides = (
+        np.searchsorted(values, [middle - reach, middle + reach + 1]).reshape(2, -1)
+        for values, middle in ((u[order], across), (levels, down))
+    )
+    turns = np.argsort(ends, None, kind="stable")
+    sums = _strips(ranks, weights[order], len(levels), ends, sides, turns)
+    return sums.reshape(len(radii), len(centres), -1)
+
+
+@kernel
+def _strips(
+    ranks: np.ndarray,
+    weights: np.ndarray,
+    levels: int,
+    ends: np.ndarray,
+    sides: np.ndarray,
+    turns: np.ndarray,
+) -> np.ndarray:
+    """Pixels enter a Fenwick tree one by one, and each square asks it at both of its ends."""
+    squares, kinds = ends.shape[1], weights.shape[1]
+    tree, sums, entered = np.zeros((levels + 1, kinds)), np.zeros((squares, kinds)), 0
+    for turn in turns:
+        end, square = turn // squares, turn % squares
+        while entered < ends[end, square]:
+            node = ranks[entered] + 1
+            while node <= levels:
+                for kind in range(kinds):
+                    tree[node, kind] += weights[entered, kind]
+                node += node & -node
+            entered += 1
+        for side in range(2):
+            node, sign = sides[side, square], 1.0 if side == end else -1.0
+            while node:
+                for kind in range(kinds):
+                    sums[square, kind] += sign * tree[node, kind]
+                node -= node & -node
+    return sums
