@@ -33,7 +33,7 @@ from benchmarks.networks import (
     training_steps,
 )
 from benchmarks.sizes import TINY, sized
-from xchm.engines.pytorch import Feeder, Plain
+from xchm.engines.pytorch import TileRunner, TorchEngine
 from xchm.engines.select import NETWORKS, fused_engine, gpu_ensemble, trainable
 from xchm.networks.inputs import standardise
 
@@ -53,7 +53,7 @@ def members(architecture):
 
 def build(networks, scaling, device, half):
     if ON_CPU:
-        return Feeder(Plain(networks, scaling, device, half), device)
+        return TileRunner(TorchEngine(networks, scaling, device, half), device)
     return gpu_ensemble(networks, scaling, device, half)
 
 
@@ -63,12 +63,12 @@ def ensemble(architecture, half):
 
 def check():
     def fused(networks, scaling):
-        return Feeder(fused_engine(networks, scaling, GPU), GPU)
+        return TileRunner(fused_engine(networks, scaling, GPU), GPU)
 
     for name in NETWORKS:
         engines = {
             "exact": (lambda *model: build(*model, GPU, False), 1e-4),
-            "plain half": (lambda *model: Feeder(Plain(*model, GPU, True), GPU), 0.01),
+            "plain half": (lambda *model: TileRunner(TorchEngine(*model, GPU, True), GPU), 0.01),
             **({} if name == "mean" else {"fused": (fused, 0.002)}),
         }
         for label, (make, limit) in engines.items():

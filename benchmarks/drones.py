@@ -27,7 +27,7 @@ from benchmarks.data import folder
 from benchmarks.processes import peak_megabytes
 from benchmarks.sizes import sized
 from xchm.drone.forest import tuned_forest, walk
-from xchm.drone.plot_dataset import deal, open_study, rotate
+from xchm.drone.plot_dataset import assign_folds, cross_validation_splits, open_plot_dataset
 from xchm.networks.registry import PLOT_METHODS
 
 SITES = {"kootenay": ("kootenayOrtho.tif", 10.0), "soy": ("soy_ortho.tif", 0.6)}
@@ -92,11 +92,13 @@ def paper_forest(path, size, plots):
     """Our tuning and splits, on scikit-image's features."""
     from xchm.drone.features import plant_levels
 
-    study, generator = open_study(path, plots, ["height"], size), np.random.default_rng(0)
-    levels, labels, scores = plant_levels(study.tiles, study.bands), study.labels[:, 0], []
-    features = np.array([paper_features(tile, levels) for tile in study.tiles], np.float32)
+    dataset, generator = open_plot_dataset(path, plots, ["height"], size), np.random.default_rng(0)
+    levels, labels, scores = plant_levels(dataset.tiles, dataset.bands), dataset.labels[:, 0], []
+    features = np.array([paper_features(tile, levels) for tile in dataset.tiles], np.float32)
     for _ in range(2):
-        for split in rotate(study, deal(study, labels == labels, generator)):
+        for split in cross_validation_splits(
+            dataset, assign_folds(dataset, labels == labels, generator)
+        ):
             known = split.training | split.validation
             estimates = walk(
                 tuned_forest(features[known], labels[known], 0)[0], features[split.test]

@@ -12,8 +12,8 @@ from xchm.engines.devices import exclusive
 from xchm.engines.select import NETWORKS
 from xchm.networks.inputs import standardise
 from xchm.networks.registry import convolutions
-from xchm.training.config import HABITS, Recipe
-from xchm.training.optim import Stepper
+from xchm.training.config import HABITS, TrainingConfig
+from xchm.training.optim import TrainingStep
 
 MEMBERS, DATES, BANDS = sized((6, 40, 13), (1, 3, 13))
 SCALING = (7.2,) * BANDS, (0.6,) * BANDS
@@ -83,7 +83,7 @@ def batches(recipe, seed):
 
 
 def _recipe(architecture, preset="default"):
-    return Recipe.of(preset, {}).settled(HABITS[architecture], 1, 1.0, False)
+    return TrainingConfig.of(preset, {}).settled(HABITS[architecture], 1, 1.0, False)
 
 
 def trained(architecture, seed, steps, device):
@@ -91,7 +91,7 @@ def trained(architecture, seed, steps, device):
         NETWORKS[architecture].from_seed(BANDS, seed).to(device),
         _recipe(architecture),
     )
-    step = Stepper(network, recipe, SCALING, {})
+    step = TrainingStep(network, recipe, SCALING, {})
     for done, batch in zip(range(steps), batches(recipe, seed), strict=False):
         step(1 - done / steps, *batch)
     return network
@@ -162,7 +162,7 @@ def training_steps(architecture, preset, device, count):
 
     def milliseconds(eager):
         network = NETWORKS[architecture].from_seed(BANDS, 0).to(device)
-        step = Stepper(network, recipe, SCALING, {})
+        step = TrainingStep(network, recipe, SCALING, {})
         step.forward = network if eager else step.forward
         return 1e3 * seconds(lambda: [step(1, *batch) for _ in range(count)], device) / count
 

@@ -31,7 +31,7 @@ def save_inputs(folder, items, members):
 
 
 def build_graph(folder):
-    from xchm.storage import zarr
+    from xchm.storage import zarr_store
 
     items, model = (
         json.loads((folder / "items.json").read_text()),
@@ -47,7 +47,7 @@ def build_graph(folder):
         found["seconds until storing starts"] = round(time.perf_counter() - start, 2)
         raise StopIteration
 
-    zarr.run = count
+    zarr_store.run_graph = count
     with suppress(StopIteration):
         result.chm.to_zarr(folder / "map.zarr")
     return found

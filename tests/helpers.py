@@ -12,13 +12,13 @@ from scipy.signal import correlate
 from scipy.special import expit
 
 from benchmarks.networks import lively_network
-from xchm.imagery.cube import inspect
+from xchm.imagery.cube import inspect_cube
 from xchm.imagery.slots import make_slots
 from xchm.mapping.attributes import ErrorRecord
 from xchm.model.footprint import Footprint
 from xchm.model.model import Model
 from xchm.model.spec import Spec, Target
-from xchm.uncertainty.applicability import Familiarity
+from xchm.uncertainty.applicability import Applicability
 from xchm.uncertainty.calibration import Calibration, Residuals
 from xchm.uncertainty.correlogram import EVERYWHERE, Correlation
 
@@ -31,8 +31,8 @@ QUICK = {"architecture": "attention", "members": 1, "max_steps": 2}
 
 
 def random_model(data, members=2, architecture="convlstm", **changes):
-    cube = inspect(data)
-    slots, bands = make_slots(cube.passes, 40), len(cube.bands)
+    cube = inspect_cube(data)
+    slots, bands = make_slots(cube.acquisitions, 40), len(cube.bands)
     fields = {
         "architecture": architecture,
         "members": members,
@@ -45,7 +45,7 @@ def random_model(data, members=2, architecture="convlstm", **changes):
         "target": Target("height", "m", "mean", 15.0, 8.0, True),
         "calibration": CALIBRATION,
         "correlation": CORRELATION,
-        "familiar": Familiarity(
+        "familiar": Applicability(
             (0.0,), ((7.0,) * bands,), (tuple(np.eye(bands).ravel().tolist()),), (1.0,) * 100
         ),
         "halo": 3,

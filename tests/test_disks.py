@@ -16,7 +16,7 @@ import xarray as xr
 import xchm
 from xchm import StoreError
 from xchm.cli import main
-from xchm.storage import geotiff, zarr
+from xchm.storage import geotiff, zarr_store
 from xchm.storage.journal import Journal
 
 resource = pytest.importorskip("resource")
@@ -125,7 +125,7 @@ def test_a_run_does_not_discard_a_rival_that_began_just_after_it_looked(archive,
             archive.map.chm.to_zarr(tmp_path)
 
     with (
-        overtaken_by(begin, zarr, "_begin"),
+        overtaken_by(begin, zarr_store, "_begin"),
         pytest.raises(StoreError, match="Another run"),
     ):
         (archive.map.height + 1).chm.to_zarr(tmp_path)

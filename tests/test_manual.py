@@ -21,7 +21,7 @@ from tests.servers import serving
 from tests.workspace import BANDS, write_workspace
 from xchm.cli import main
 from xchm.cli.parser import make_parser
-from xchm.drone.methods import Settings
+from xchm.drone.methods import PlotSettings
 from xchm.imagery import sentinel2
 from xchm.imagery.stac import providers
 
@@ -51,8 +51,8 @@ def user(workspace, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(workspace.files, tmp_path / "user"))
     monkeypatch.setattr("xchm.training.sites._MEMBERS", 1)
     monkeypatch.setattr("xchm.training.config._STEPS", (2, 2))
-    brief = partial(Settings, max_steps=1, unlabelled=8)
-    monkeypatch.setattr("xchm.drone.fit_plots.Settings", brief)
+    brief = partial(PlotSettings, max_steps=1, unlabelled=8)
+    monkeypatch.setattr("xchm.drone.fit_plots.PlotSettings", brief)
     with serving(workspace.imagery) as server:
         server.pages = [moved(workspace.items, workspace.imagery, f"{server.url}/files")]
         for name, provider in providers.PROVIDERS.items():

@@ -33,7 +33,7 @@ from .model.model import Model as Model
 from .options import set_options as set_options
 from .reference.sources import rasterize as rasterize
 from .storage.geotiff import to_cog as to_cog
-from .storage.zarr import open_map as open_map
-from .storage.zarr import to_zarr as to_zarr
+from .storage.zarr_store import open_map as open_map
+from .storage.zarr_store import to_zarr as to_zarr
 from .training.fit import calibrate as calibrate
 from .training.fit import fit as fit

@@ -40,10 +40,10 @@ def warn(message: str) -> None:
     warnings.warn(message, XchmWarning, skip_file_prefixes=(package,))
 
 
-def some(names: Iterable[object], most: int = 12) -> str:
+def list_some(names: Iterable[object], most: int = 12) -> str:
     """List the first few names for a message, and count the others.
 
-    >>> some("abcd", 2)
+    >>> list_some("abcd", 2)
     'a, b and 2 more'
     """
     listed = [str(name) for name in names]

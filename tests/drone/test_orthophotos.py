@@ -10,8 +10,8 @@ import rioxarray
 import xchm
 from xchm import CubeError, LabelError
 from xchm.drone.field_plots import read_plots
-from xchm.drone.orthophoto import Lens, open_photo
-from xchm.drone.plot_dataset import open_study
+from xchm.drone.orthophoto import ResampledOrthophoto, open_orthophoto
+from xchm.drone.plot_dataset import open_plot_dataset
 
 BANDS = "red", "green", "blue", "nir"
 
@@ -33,7 +33,9 @@ def write(path, ortho, values=None, names=BANDS, mask=None, **profile):
 
 
 def pixels(source, bands=None, used=BANDS):
-    return Lens(open_photo(source, bands), used, 0.05, 1.0).read((0, 0), (120, 120))
+    return ResampledOrthophoto(open_orthophoto(source, bands), used, 0.05, 1.0).read(
+        (0, 0), (120, 120)
+    )
 
 
 def test_bands_go_by_name_whatever_their_order_depth_or_container(meadow, tmp_path):
@@ -57,18 +59,18 @@ def test_bands_go_by_name_whatever_their_order_depth_or_container(meadow, tmp_pa
 def test_bands_are_never_guessed(meadow, tmp_path):
     ortho, plots = meadow
     with pytest.raises(CubeError, match=r"alpha band .* looks like imagery.*bands="):
-        open_photo(write(tmp_path / "a.tif", ortho, names=None), None)
+        open_orthophoto(write(tmp_path / "a.tif", ortho, names=None), None)
     deep = write(tmp_path / "b.tif", ortho, ortho.values.astype(np.uint16), None)
     with pytest.raises(CubeError, match=r"doesn't say what band 1 is.*bands="):
-        open_study(deep, plots, "cover", 1)
+        open_plot_dataset(deep, plots, "cover", 1)
     with pytest.raises(CubeError, match="has 4 bands"):
-        open_photo(deep, ["red", "green", "blue"])
+        open_orthophoto(deep, ["red", "green", "blue"])
     with pytest.raises(CubeError, match="called red"):
-        open_photo(deep, ["red", "red", "green", "blue"])
+        open_orthophoto(deep, ["red", "red", "green", "blue"])
     with pytest.raises(CubeError, match="needs red, green and blue, or nir"):
-        open_study(deep, plots, "cover", 1, bands=["red", "red edge", "blue", "nir"])
+        open_plot_dataset(deep, plots, "cover", 1, bands=["red", "red edge", "blue", "nir"])
     with pytest.raises(CubeError, match="Can't open"):
-        open_photo(tmp_path / "none.tif", None)
+        open_orthophoto(tmp_path / "none.tif", None)
 
 
 @pytest.mark.parametrize("kind", ["alpha", "nodata", "mask", "black"])
@@ -96,19 +98,19 @@ def test_reflectance_with_nodata_in_one_band(meadow, tmp_path):
 
 
 def test_finer_imagery_is_averaged_and_coarser_refused(meadow):
-    photo = open_photo(meadow[0], None)
+    photo = open_orthophoto(meadow[0], None)
     expected = meadow[0].coarsen(x=3, y=3).mean().values / 255
-    found = Lens(photo, BANDS, 0.15, 1.0).read((-1, 38), (3, 4))
+    found = ResampledOrthophoto(photo, BANDS, 0.15, 1.0).read((-1, 38), (3, 4))
     np.testing.assert_allclose(found[:, 1:, :2], expected[:, :2, 38:], rtol=1e-5)
     assert np.isnan(found[:, 0]).all()
     assert np.isnan(found[..., 2:]).all()
     with pytest.raises(CubeError, match=r"pixels of 0\.02 m.* are 0\.05 m"):
-        Lens(photo, BANDS, 0.02, 1.0)
+        ResampledOrthophoto(photo, BANDS, 0.02, 1.0)
 
 
 def test_points_and_polygons_in_any_crs_give_the_same_tiles(meadow, tmp_path):
     ortho, plots = meadow
-    expected = open_study(ortho, plots, ["cover", "height"], None)
+    expected = open_plot_dataset(ortho, plots, ["cover", "height"], None)
     row, column = (expected.places.centres[0] - 10).round().astype(int)
     tile = ortho.values[:, row : row + 20, column : column + 20] / 255
     np.testing.assert_allclose(expected.tiles[0], tile, rtol=1e-6)
@@ -118,11 +120,11 @@ def test_points_and_polygons_in_any_crs_give_the_same_tiles(meadow, tmp_path):
     squares = geopandas.GeoDataFrame(plots.drop(columns=["x", "y"]), geometry=points)
     squares = squares.set_geometry(squares.buffer(0.25, cap_style="square")).to_crs(4326)
     squares.to_file(tmp_path / "plots.gpkg")
-    found = open_study(ortho, tmp_path / "plots.gpkg", ["cover", "height"], None)
+    found = open_plot_dataset(ortho, tmp_path / "plots.gpkg", ["cover", "height"], None)
     assert (found.size, found.side) == (0.5, 10)
     np.testing.assert_array_equal(found.tiles, expected.tiles[..., 5:15, 5:15])
-    in_degrees = open_study(ortho.rio.reproject(4326, nodata=0), squares, "cover", 1)
-    colours = (np.nanmean(study.tiles, (2, 3)) for study in (in_degrees, expected))
+    in_degrees = open_plot_dataset(ortho.rio.reproject(4326, nodata=0), squares, "cover", 1)
+    colours = (np.nanmean(dataset.tiles, (2, 3)) for dataset in (in_degrees, expected))
     np.testing.assert_allclose(*colours, atol=0.02)
 
 
@@ -136,23 +138,23 @@ def test_plots_that_cant_be_placed_are_named(meadow):
 
     far = changed(3, x=plots.x[3] + 50)
     with pytest.raises(LabelError, match=r"Outside.*: plot P4\. .*skip_outside"):
-        open_study(ortho, far, "cover", 1)
+        open_plot_dataset(ortho, far, "cover", 1)
     with pytest.warns(UserWarning, match="plot P4"):
-        assert len(open_study(ortho, far, "cover", 1, skip_outside=True).labels) == 23
+        assert len(open_plot_dataset(ortho, far, "cover", 1, skip_outside=True).labels) == 23
     with pytest.raises(LabelError, match="plot P6 look swapped"):
-        open_study(ortho, changed(5, x=plots.y[5], y=plots.x[5]), "cover", 1)
+        open_plot_dataset(ortho, changed(5, x=plots.y[5], y=plots.x[5]), "cover", 1)
     with pytest.raises(LabelError, match="No position is given for plot P8"):
-        open_study(ortho, changed(7, x=np.nan, y=np.nan), "cover", 1)
+        open_plot_dataset(ortho, changed(7, x=np.nan, y=np.nan), "cover", 1)
     with pytest.raises(LabelError, match=r"row 0, .* and 12 more.*crs="):
-        open_study(ortho, plots.drop(columns="plot"), "cover", 1, crs="EPSG:32630")
+        open_plot_dataset(ortho, plots.drop(columns="plot"), "cover", 1, crs="EPSG:32630")
     with pytest.raises(LabelError, match=r"which column is 'volume'.*cover"):
-        open_study(ortho, plots, "volume", 1)
+        open_plot_dataset(ortho, plots, "volume", 1)
     with pytest.raises(LabelError, match="cover has 10 plots"):
-        open_study(ortho, plots[:10], "cover", 1)
+        open_plot_dataset(ortho, plots[:10], "cover", 1)
     with pytest.raises(LabelError, match="names differ"):
-        open_study(ortho, plots, {"a": "cover", "a_variance": "height"}, 1)
+        open_plot_dataset(ortho, plots, {"a": "cover", "a_variance": "height"}, 1)
     with pytest.raises(CubeError, match=r"2\.0 px wide.*size=0\.4"):
-        open_study(ortho, plots, "cover", 0.1)
+        open_plot_dataset(ortho, plots, "cover", 0.1)
 
 
 def test_the_kalahari_plots_read_the_same_however_they_are_saved(real_data, tmp_path):
@@ -187,4 +189,4 @@ def test_real_orthophotos_name_their_bands(real_data):
         "cassava_nir_red_green": ("nir", "red", "green"),
     }
     for file, bands in names.items():
-        assert tuple(open_photo(real_data / "uav" / f"{file}.tif", None).names) == bands
+        assert tuple(open_orthophoto(real_data / "uav" / f"{file}.tif", None).names) == bands

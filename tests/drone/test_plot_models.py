@@ -25,8 +25,13 @@ from xchm.drone import forest, pseudolabel, regressors
 from xchm.drone.compare_methods import chances
 from xchm.drone.features import Features, segment
 from xchm.drone.forest import flatten, walk
-from xchm.drone.methods import Settings, estimate, make_learner
-from xchm.drone.plot_dataset import Unlabelled, deal, open_study, rotate
+from xchm.drone.methods import PlotSettings, estimate, make_learner
+from xchm.drone.plot_dataset import (
+    Unlabelled,
+    assign_folds,
+    cross_validation_splits,
+    open_plot_dataset,
+)
 from xchm.engines.devices import one_thread
 
 TARGETS = ["cover", "biomass"]
@@ -51,13 +56,17 @@ def meadow():
 
 
 @pytest.fixture(scope="module")
-def study(meadow):
-    return open_study(*meadow, TARGETS, 1)
+def dataset(meadow):
+    return open_plot_dataset(*meadow, TARGETS, 1)
 
 
 @pytest.fixture(scope="module")
-def split(study):
-    return next(rotate(study, deal(study, np.ones(40, bool), np.random.default_rng(0))))
+def split(dataset):
+    return next(
+        cross_validation_splits(
+            dataset, assign_folds(dataset, np.ones(40, bool), np.random.default_rng(0))
+        )
+    )
 
 
 @pytest.fixture(scope="module")
@@ -97,31 +106,37 @@ def test_stored_trees_predict_as_scikit_learns():
     np.testing.assert_allclose(walk(flatten(fitted), features), fitted.predict(features), atol=1e-6)
 
 
-def test_splits_are_even_and_spread_over_the_ground(meadow, study):
-    folds = deal(study, np.ones(40, bool), np.random.default_rng(0))
+def test_splits_are_even_and_spread_over_the_ground(meadow, dataset):
+    folds = assign_folds(dataset, np.ones(40, bool), np.random.default_rng(0))
     assert np.bincount(folds).tolist() == [8] * 5
-    assert np.bincount(folds[np.isnan(study.labels[:, 1])]).tolist() == [2] * 5
-    west = study.places.centres[:, 1] < 100
+    assert np.bincount(folds[np.isnan(dataset.labels[:, 1])]).tolist() == [2] * 5
+    west = dataset.places.centres[:, 1] < 100
     assert np.ptp(np.bincount(folds[west])) <= 2
-    for one in rotate(study, folds):
+    for one in cross_validation_splits(dataset, folds):
         assert (np.sum(one, 0) == 1).all()
-    twice = open_study(meadow[0], pd.concat([meadow[1]] * 2), TARGETS, 1)
-    for one in rotate(twice, deal(twice, np.ones(80, bool), np.random.default_rng(0))):
+    twice = open_plot_dataset(meadow[0], pd.concat([meadow[1]] * 2), TARGETS, 1)
+    for one in cross_validation_splits(
+        twice, assign_folds(twice, np.ones(80, bool), np.random.default_rng(0))
+    ):
         assert not (np.roll(one.test, 40) & (one.training | one.validation)).any()
 
 
 def test_no_unlabelled_tile_overlaps_a_held_out_plot(meadow):
     """The second flight shows the same ground again."""
     ortho, plots = meadow
-    study = open_study([ortho[:, :, :120], ortho[:, 7:, 43:]], plots, TARGETS, 1)
-    unlabelled = Unlabelled(study, 10**4, np.random.default_rng(0))
-    split = next(rotate(study, deal(study, np.ones(40, bool), np.random.default_rng(0))))
+    dataset = open_plot_dataset([ortho[:, :, :120], ortho[:, 7:, 43:]], plots, TARGETS, 1)
+    unlabelled = Unlabelled(dataset, 10**4, np.random.default_rng(0))
+    split = next(
+        cross_validation_splits(
+            dataset, assign_folds(dataset, np.ones(40, bool), np.random.default_rng(0))
+        )
+    )
 
     def squares(places):
         corners = np.array([[0, 0], [7, 43]])[places.photos] + places.centres
         return shapely.buffer(shapely.points(corners), 9.999, cap_style="square")
 
-    held = shapely.union_all(squares(study.places[split.validation | split.test]))
+    held = shapely.union_all(squares(dataset.places[split.validation | split.test]))
     allowed = unlabelled._all[unlabelled.allowed(split)]
     assert np.bincount(allowed.photos).min() > 50
     assert not shapely.intersects(squares(allowed), held).any()
@@ -130,7 +145,7 @@ def test_no_unlabelled_tile_overlaps_a_held_out_plot(meadow):
 
 def test_pseudo_labels_come_from_near_plots_by_inverse_distance():
     plane = np.array([[0.0, 0], [3, 0], [1, 0], [40, 0], [90, 0]])
-    lent = pseudolabel.lend(plane, np.array([[10.0, np.nan], [40, 7]]))
+    lent = pseudolabel.propagate(plane, np.array([[10.0, np.nan], [40, 7]]))
     np.testing.assert_allclose(lent, [[20, 7], [np.nan] * 2, [np.nan] * 2])
     generator = np.random.default_rng(0)
     kinds = np.arange(70) % 2
@@ -160,20 +175,24 @@ def pretrained(tmp_path_factory):
 
 @pytest.mark.parametrize("method", ["forest", "autoencoder", "pseudolabel"])
 def test_each_method_is_blind_to_test_plots_and_survives_its_file(
-    request, study, split, model, tmp_path, method
+    request, dataset, split, model, tmp_path, method
 ):
     folder = request.getfixturevalue("pretrained") if method == "pseudolabel" else None
-    settings = Settings(max_steps=1 if folder else 60, unlabelled=24, trials=1, pretrained=folder)
-    blind = replace(study, labels=np.where(split.test[:, None], 1e6, study.labels))
-    fitted, again = (make_learner(method, one, settings)(split) for one in (study, blind))
+    settings = PlotSettings(
+        max_steps=1 if folder else 60, unlabelled=24, trials=1, pretrained=folder
+    )
+    blind = replace(dataset, labels=np.where(split.test[:, None], 1e6, dataset.labels))
+    fitted, again = (make_learner(method, one, settings)(split) for one in (dataset, blind))
     np.testing.assert_array_equal(fitted.estimates, again.estimates)
     if not folder:
-        errors = np.abs(fitted.estimates - study.labels)[split.test, 0]
-        assert errors.mean() < 0.5 * np.abs(study.labels[:, 0] - study.labels[:, 0].mean()).mean()
+        errors = np.abs(fitted.estimates - dataset.labels)[split.test, 0]
+        assert (
+            errors.mean() < 0.5 * np.abs(dataset.labels[:, 0] - dataset.labels[:, 0].mean()).mean()
+        )
     spec = msgspec.structs.replace(model.spec, method=method)
     replace(model, spec=spec, weights=fitted.weights).save(tmp_path / "model.safetensors")
     loaded = xchm.Model.load(tmp_path / "model.safetensors")
-    np.testing.assert_allclose(estimate(loaded.predictor(), study.tiles), fitted.estimates, 1e-5)
+    np.testing.assert_allclose(estimate(loaded.predictor(), dataset.tiles), fitted.estimates, 1e-5)
     assert xchm.sample.meadow(2, 0.05, plots=1)[0].chm.predict(loaded).cover.notnull().all()
 
 
@@ -196,8 +215,8 @@ def test_a_damaged_forest_is_refused(model, tmp_path):
 
 
 def test_the_map_interpolates_what_a_plot_in_each_place_would_get(meadow, model, mapped):
-    lens, steps = open_study(*meadow, TARGETS, 1).lenses[0], np.arange(4, 9)
-    tiles = np.stack([lens.tile((10 * i, 10 * j), 20) for i in steps for j in steps])
+    resampled, steps = open_plot_dataset(*meadow, TARGETS, 1).orthophotos[0], np.arange(4, 9)
+    tiles = np.stack([resampled.tile((10 * i, 10 * j), 20) for i in steps for j in steps])
     west, _, _, north = meadow[0].rio.bounds()
     corners = {"y": north - steps / 2, "x": west + steps / 2}
     nodes = xr.DataArray(estimate(model.predictor(), tiles)[:, 0].reshape(5, 5), corners)

@@ -13,7 +13,7 @@ from triton.compiler import ASTSource
 
 from benchmarks.networks import lively_network, numbers
 from xchm.engines.cuda.fused_convlstm import fused_forward
-from xchm.engines.pytorch import Feeder
+from xchm.engines.pytorch import TileRunner
 from xchm.engines.select import fused_engine
 from xchm.networks.inputs import standardise
 
@@ -44,7 +44,7 @@ if __name__ == "__main__":
     pixels, days, scaling = numbers(1, 13, 2, 2)
     for architecture in "convlstm", "attention":
         networks = [lively_network(13, 0, architecture)]
-        Feeder(fused_engine(networks, scaling, CPU), CPU)(pixels, days, WHOLE)
+        TileRunner(fused_engine(networks, scaling, CPU), CPU)(pixels, days, WHOLE)
     TYPES[torch.float16] = "*bf16"
     images, valid = standardise(torch.from_numpy(pixels)[None], scaling)
     fused_forward(lively_network(13, 0), images, valid, None).sum().backward()

@@ -16,7 +16,7 @@ from tests.helpers import paper_network
 from xchm.engines.cpu import recurrence
 from xchm.engines.cpu.matmul import depths, matmul, quantise_columns, quantise_row
 from xchm.engines.cpu.recurrence import BFloat16Engine, Int16Engine, WinogradEngine
-from xchm.engines.cpu.simd import HAS_PAIRS
+from xchm.engines.cpu.simd import HAS_INT16_PRODUCTS
 from xchm.engines.devices import one_thread
 from xchm.engines.select import build_ensemble, trainable
 from xchm.networks.convlstm import ConvLSTM
@@ -26,7 +26,7 @@ from xchm.networks.registry import ARCHITECTURES, receptive_radius
 sizes = st.integers(1, 23)
 CPU = torch.device("cpu")
 TOLERANCES = {WinogradEngine: 5e-5, BFloat16Engine: 0.01} | (
-    {Int16Engine: 0.002} if HAS_PAIRS else {}
+    {Int16Engine: 0.002} if HAS_INT16_PRODUCTS else {}
 )
 
 
@@ -90,7 +90,7 @@ def test_patches_without_observations_keep_their_state():
         np.testing.assert_allclose(run(engine(network), images, valid), expected, atol=tolerance)
 
 
-@pytest.mark.skipif(not HAS_PAIRS, reason="int16 products are for x86")
+@pytest.mark.skipif(not HAS_INT16_PRODUCTS, reason="int16 products are for x86")
 @pytest.mark.parametrize("size", [0, 1e-6, 1, 1e6])
 def test_int16_products_hold_at_their_worst(size):
     """Rows that equal the columns give the largest sums, and lone numbers the largest int16."""
@@ -119,7 +119,7 @@ def test_native_bfloat16_rounds_as_its_stand_in_does(monkeypatch):
 def test_the_race_picks_the_faster_engine(monkeypatch, slow):
     clock = [0.0]
     monkeypatch.setattr(recurrence, "has_bfloat16", lambda: True)
-    monkeypatch.setattr(recurrence, "HAS_PAIRS", False)
+    monkeypatch.setattr(recurrence, "HAS_INT16_PRODUCTS", False)
     monkeypatch.setattr(recurrence, "_race", recurrence._race.__wrapped__)
     monkeypatch.setattr(recurrence.time, "perf_counter", lambda: clock[0])
     for engine in WinogradEngine, BFloat16Engine:

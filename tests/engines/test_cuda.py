@@ -20,7 +20,7 @@ from benchmarks.networks import check_engine, check_gradients, lively_network, n
 from xchm import XchmError
 from xchm.engines import pytorch
 from xchm.engines.devices import choose_device, exclusive
-from xchm.engines.pytorch import Feeder, Plain, summed_forward
+from xchm.engines.pytorch import TileRunner, TorchEngine, summed_forward
 from xchm.engines.select import fused_engine, runs_triton
 from xchm.networks.registry import ARCHITECTURES
 
@@ -33,7 +33,7 @@ needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton is for
 @pytest.mark.parametrize("shape", [(2, 13, 9, 17), (3, 4, 1, 2)])
 def test_fused_engines_match_the_reference(architecture, shape):
     def build(*model):
-        return Feeder(fused_engine(*model, DEVICE), DEVICE)
+        return TileRunner(fused_engine(*model, DEVICE), DEVICE)
 
     assert check_engine(build, architecture, shape, 1e-3) > 1e-6
 
@@ -62,7 +62,11 @@ def test_the_kernels_compile_for_ampere_and_hopper():
     with ThreadPoolExecutor(2) as pool:
         ampere, hopper = ([*map(json.loads, lines)] for lines in pool.map(compiled, ["80", "90"]))
     for kernels, kilobytes in (ampere, 99), (hopper, 227):
-        assert {k["name"] for k in kernels if k["mma"]} == {"advance", "retreat", "_pool"}
+        assert {k["name"] for k in kernels if k["mma"]} == {
+            "forward_step",
+            "backward_step",
+            "_pool",
+        }
         assert max(k["shared"] for k in kernels) <= kilobytes * 1024
 
 
@@ -80,12 +84,12 @@ def test_without_triton_a_gpu_still_runs_and_says_why(monkeypatch):
 @pytest.mark.parametrize(("half", "limit"), [(False, 1e-5), (True, 2e-3)])
 def test_the_plain_engine_matches_the_reference(architecture, half, limit):
     def build(*model):
-        return Feeder(Plain(*model, DEVICE, half), DEVICE)
+        return TileRunner(TorchEngine(*model, DEVICE, half), DEVICE)
 
     assert (check_engine(build, architecture, (3, 4, 6, 7), limit) > 1e-5) == half
 
 
-class Cramped(Plain):
+class Cramped(TorchEngine):
     """It runs out of memory past ``room`` pixels."""
 
     def __call__(self, pixels, days, keep):
@@ -103,14 +107,14 @@ def test_a_tile_too_large_for_the_device_is_mapped_in_pieces(monkeypatch, forese
     engine.room, engine.seen = 2000, []
     if foreseen:
         monkeypatch.setattr(pytorch, "free_bytes", lambda _: engine.bytes_needed(3, 40, 50))
-    result = Feeder(engine, CPU)(pixels, days, keep)
+    result = TileRunner(engine, CPU)(pixels, days, keep)
     expected = reference(networks, pixels, days, scaling)[..., *keep]
     np.testing.assert_allclose(result, expected, atol=1e-5)
     assert {shape[0] for shape in engine.seen} == {3}
     assert (max(np.prod(shape[2:]) for shape in engine.seen) <= engine.room) == foreseen
     engine.room = 0
     with pytest.raises(XchmError, match=r"no memory left.*device='cpu'"):
-        Feeder(engine, CPU)(pixels, days, keep)
+        TileRunner(engine, CPU)(pixels, days, keep)
 
 
 def test_one_forward_pass_at_a_time_on_a_gpu(monkeypatch):

@@ -24,7 +24,7 @@ from xchm.core.windows import window_shape
 from xchm.imagery import dask_reader
 from xchm.mapping import graph, scheduling, tile
 from xchm.mapping import scheduling as devices
-from xchm.storage import zarr
+from xchm.storage import zarr_store
 
 
 def exact(cube, model, **options):
@@ -51,8 +51,8 @@ def test_a_countrys_graph_follows_its_tiles():
 
 
 def test_storing_takes_one_task_a_tile_in_strips(archive, tmp_path, monkeypatch):
-    graphs, order, run, map_tile = [], [], zarr.run, graph.map_tile
-    monkeypatch.setattr(zarr, "run", lambda *a: graphs.append(a[0]) or run(*a))
+    graphs, order, run, map_tile = [], [], zarr_store.run_graph, graph.map_tile
+    monkeypatch.setattr(zarr_store, "run_graph", lambda *a: graphs.append(a[0]) or run(*a))
     monkeypatch.setattr(graph, "map_tile", lambda *a: order.append(a[2]) or map_tile(*a))
     monkeypatch.setattr(xchm.storage.layout, "STRIP", 48)
     with dask.config.set(num_workers=1):
@@ -205,9 +205,17 @@ def gpus(monkeypatch, tmp_path):
 
 
 def test_one_process_spreads_its_tiles_over_all_gpus(gpus):
-    with devices.borrowed(None) as a, devices.borrowed("cuda") as b, devices.borrowed(None) as c:
+    with (
+        devices.assign_device(None) as a,
+        devices.assign_device("cuda") as b,
+        devices.assign_device(None) as c,
+    ):
         assert [a, b, c] == ["cuda:0", "cuda:1", "cuda:2"]
-    with devices.borrowed(None) as a, devices.borrowed("cuda:0") as b, devices.borrowed("cpu") as c:
+    with (
+        devices.assign_device(None) as a,
+        devices.assign_device("cuda:0") as b,
+        devices.assign_device("cpu") as c,
+    ):
         assert [a, b, c] == ["cuda:0", "cuda:0", "cpu"]
 
 
@@ -217,7 +225,7 @@ def test_each_worker_keeps_a_gpu_of_its_own(gpus, monkeypatch, rotated):
     for worker in [0, 1, 1, 2, 3, 4, 0]:
         monkeypatch.setattr(devices, "current_worker", lambda id=worker: SimpleNamespace(id=id))
         gpus[:] = np.roll(["a", "b", "c"], -worker * rotated)
-        with devices.borrowed(None) as device:
+        with devices.assign_device(None) as device:
             taken.append(gpus[int(device[-1])])
     assert "".join(taken) == "abbcaba"
 

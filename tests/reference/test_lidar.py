@@ -10,7 +10,7 @@ import xchm
 from tests.helpers import NORTH, WEST, raster
 from xchm import LabelError
 from xchm.reference import las, lidar
-from xchm.reference.labels import Reading
+from xchm.reference.labels import LabelOptions
 
 pytestmark = pytest.mark.filterwarnings("error::xchm.XchmWarning")
 
@@ -111,7 +111,10 @@ def test_a_crs_that_is_spelled_out_or_only_named(tmp_path):
     local = WktCoordinateSystemVlr('LOCAL_CS["WGS 84 / UTM zone 33N",UNIT["metre",1]]')
     for record in spelled_out_utm(), local:
         stating(cloud(), record).write(tmp_path / "a.las")
-        assert las.open_clouds([str(tmp_path / "a.las")], Reading())[0].crs.to_epsg() == 32633
+        assert (
+            las.open_point_clouds([str(tmp_path / "a.las")], LabelOptions())[0].crs.to_epsg()
+            == 32633
+        )
 
 
 @pytest.mark.parametrize("wkt", [None, 'COMPD_CS["Survey"', CRS(4326).to_wkt()])

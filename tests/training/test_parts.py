@@ -8,10 +8,10 @@ from tests.helpers import lively_network
 from xchm.core.georeference import north_up
 from xchm.engines.select import build_ensemble
 from xchm.training.cache import Cache, Patch
-from xchm.training.config import HABITS, Recipe
-from xchm.training.evaluate import Predictor, find_seams, needed_halo, tolerates_rounding
+from xchm.training.config import HABITS, TrainingConfig
+from xchm.training.evaluate import BlockPredictor, find_seams, needed_halo, tolerates_rounding
 from xchm.training.optim import loss, orthogonalise
-from xchm.training.sampler import Batches
+from xchm.training.sampler import CropSampler
 from xchm.training.split import Block
 from xchm.training.trainer import Schedule
 
@@ -37,8 +37,8 @@ def draws(store, **changes):
     """The first band holds the date's number, and the second the label."""
     dates, labels = np.arange(1, 9)[:, None, None], np.arange(1, 36 * 44 + 1).reshape(36, 44)
     cache, patch = store(np.stack(np.broadcast_arrays(dates, labels), 1))
-    batches = Batches(
-        {patch: 1}, 2, replace(Recipe(crop=20, batch=6), **changes), HABITS["attention"]
+    batches = CropSampler(
+        {patch: 1}, 2, replace(TrainingConfig(crop=20, batch=6), **changes), HABITS["attention"]
     )
     return [batches.draw(cache, np.random.default_rng(step)) for step in range(60)]
 
@@ -114,7 +114,7 @@ def test_rounding_is_allowed_only_within_the_budget(store, model, error, tolerat
     cache, patch = store(np.full((1, 2, 36, 44), 9))
 
     def predictor(value):
-        return Predictor(cache, lambda *_: np.full((1, 2, 4, 4), value), model.spec.target, 0)
+        return BlockPredictor(cache, lambda *_: np.full((1, 2, 4, 4), value), model.spec.target, 0)
 
     blocks = [Block(patch, "training", CORNER, 0)]
     rounded = [predictor(0.0), predictor(error)]

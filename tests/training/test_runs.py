@@ -47,7 +47,7 @@ def leftovers(folder):
 @contextmanager
 def counting_steps(monkeypatch, crash_at=None):
     """Every step is a leg of its own."""
-    steps, draw = [], sampler.Batches.draw
+    steps, draw = [], sampler.CropSampler.draw
 
     def counted(*arguments):
         if len(steps) == crash_at:
@@ -56,8 +56,8 @@ def counting_steps(monkeypatch, crash_at=None):
         return draw(*arguments)
 
     with monkeypatch.context() as patch, dask.config.set(num_workers=1):
-        patch.setattr(trainer, "LEG_SECONDS", 0)
-        patch.setattr(sampler.Batches, "draw", counted)
+        patch.setattr(trainer, "INTERVAL_SECONDS", 0)
+        patch.setattr(sampler.CropSampler, "draw", counted)
         yield steps
 
 
@@ -80,7 +80,7 @@ def test_an_interrupted_fit_resumes_to_the_same_model(scene, undisturbed, monkey
 
 
 def test_legs_that_end_beside_a_failing_one_are_saved(scene, monkeypatch, temporary):
-    together, run_leg = threading.Barrier(3, timeout=60), distributed.run_leg
+    together, run_leg = threading.Barrier(3, timeout=60), distributed.train_interval
 
     def leg(*arguments):
         if not together.wait():
@@ -88,7 +88,7 @@ def test_legs_that_end_beside_a_failing_one_are_saved(scene, monkeypatch, tempor
         time.sleep(0.1)
         return run_leg(*arguments)
 
-    monkeypatch.setattr(distributed, "run_leg", leg)
+    monkeypatch.setattr(distributed, "train_interval", leg)
     with dask.config.set(num_workers=3), pytest.raises(MemoryError):
         scene[0].chm.fit(scene[1], **QUICK | {"members": 3, "device": "cpu"})
     assert len(leftovers(temporary)) == 2
@@ -96,7 +96,7 @@ def test_legs_that_end_beside_a_failing_one_are_saved(scene, monkeypatch, tempor
 
 def test_a_killed_process_resumes_even_with_a_torn_checkpoint(scene, undisturbed, tmp_path):
     program = (
-        "import time, xchm; from xchm.training import member, schedule; member.LEG_SECONDS = 0\n"
+        "import time, xchm; from xchm.training import trainer; trainer.INTERVAL_SECONDS = 0\n"
         "schedule.Schedule.report = lambda *_: time.sleep(600)\n"
         "cube, height = xchm.sample.forest((36, 44), dates=6, seed=1)\n"
         f"cube[{list(scene[0])}].chm.fit(height, cache={str(tmp_path)!r}, **{SMALL})"
@@ -124,13 +124,15 @@ def test_members_train_on_a_clusters_workers(scene, undisturbed, client, monkeyp
 
 
 def test_workers_that_cannot_see_the_cache_get_a_copy(scene, undisturbed, monkeypatch, tmp_path):
-    folders, run_leg, own_copy = set(), distributed.run_leg, distributed._own_copy
+    folders, run_leg, own_copy = set(), distributed.train_interval, distributed._own_copy
 
     def elsewhere(cache, worker):
         return [own_copy(cache, worker)]
 
     monkeypatch.setattr(distributed, "_places_to_look", elsewhere)
-    monkeypatch.setattr(distributed, "run_leg", lambda *a: folders.add(a[1].folder) or run_leg(*a))
+    monkeypatch.setattr(
+        distributed, "train_interval", lambda *a: folders.add(a[1].folder) or run_leg(*a)
+    )
     options = {"processes": False, "dashboard_address": "127.0.0.1:0", "local_directory": tmp_path}
     with Client(n_workers=2, threads_per_worker=1, **options):
         assert scene[0].chm.fit(scene[1], **SMALL).identity == undisturbed.identity

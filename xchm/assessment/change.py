@@ -8,8 +8,8 @@ import xarray as xr
 from msgspec import structs
 
 from xchm.assessment.summary import check_level
-from xchm.assessment.validated_map import View, checked_estimate
-from xchm.core.georeference import located
+from xchm.assessment.validated_map import ValidatedMap, checked_estimate
+from xchm.core.georeference import require_grid
 from xchm.core.validation import LANDSCAPE, SIMULATED
 from xchm.errors import XchmError
 from xchm.mapping.attributes import raster_attrs
@@ -49,7 +49,10 @@ def change(
     check_level(alpha, "alpha")
     if not 0 <= correlation < 1:
         raise XchmError(f"correlation= must be at least 0 and under 1; got {correlation}.")
-    new, old = View.of(data, "change", target, years=True), View.of(earlier, "change", target)
+    new, old = (
+        ValidatedMap.of(data, "change", target, years=True),
+        ValidatedMap.of(earlier, "change", target),
+    )
     _check_alike(new, old)
     now, then = _shared(new, old)
     name, dims = new.name, now[new.name].dims
@@ -85,11 +88,11 @@ def change(
         **record.to_attrs(),
     }
     years = {"year": now["year"].variable} if "year" in dims else {}
-    return xr.Dataset(variables, located(now, "map")[1].coords() | years, attrs)
+    return xr.Dataset(variables, require_grid(now, "map")[1].coords() | years, attrs)
 
 
-def _check_alike(new: View, old: View) -> None:
-    facts = [(view.name, view.units, view.errors.reading) for view in (new, old)]
+def _check_alike(new: ValidatedMap, old: ValidatedMap) -> None:
+    facts = [(view.name, view.units, view.errors.label_options) for view in (new, old)]
     if facts[0] != facts[1]:
         raise XchmError(
             f"The maps differ in their target, its units or its definition: {facts[0]} and "
@@ -97,7 +100,7 @@ def _check_alike(new: View, old: View) -> None:
         )
 
 
-def _shared(new: View, old: View) -> list[xr.Dataset]:
+def _shared(new: ValidatedMap, old: ValidatedMap) -> list[xr.Dataset]:
     """Both, cut to their overlap."""
     offset = new.grid.offset_of(old.grid)
     if offset is None:

@@ -10,24 +10,24 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from xchm.assessment.validated_map import View, flag_share, read, sweep, tiling
+from xchm.assessment.validated_map import ValidatedMap, flag_share, map_windows, read, tiling
 from xchm.core.validation import check_keywords
 from xchm.core.windows import Window, shifted, tight_window
 from xchm.errors import LabelError, XchmError, warn
 from xchm.imagery.origins import is_lazy_file
 from xchm.mapping.edits import original_bounds
 from xchm.model.footprint import Footprint
-from xchm.reference.labels import Labels, Reading
+from xchm.reference.labels import LabelOptions, Labels
 from xchm.reference.quantities import COVARIATE, check_units, measured
-from xchm.reference.rasters import Raster, open_raster, raster_labels
-from xchm.reference.sources import KEYWORDS, Reference, open_labels
-from xchm.uncertainty.binning import Binning, Tally, add_values, fine_bins
+from xchm.reference.rasters import ReferenceRaster, open_raster, raster_labels
+from xchm.reference.sources import KEYWORDS, Reference, grid_labels
+from xchm.uncertainty.binning import BinnedSums, Binning, add_values, fine_bins
 from xchm.uncertainty.metrics import sum_terms
 
 PAIRS = "pairs"
 _PAIR_BINS = 200
 
-ANY_QUANTITY = Reading(target=COVARIATE)
+ANY_QUANTITY = LabelOptions(target=COVARIATE)
 _FLAT = -1.0  # The aspect that ArcGIS and others give to ground that faces nowhere.
 
 
@@ -46,7 +46,7 @@ class Key:
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
-    view: View
+    view: ValidatedMap
     labels: Labels
     include_seen: bool
     # Scored windows beyond the map that predict made, as in a merge of several maps.
@@ -54,15 +54,17 @@ class Comparison:
 
     @classmethod
     def of(
-        cls, view: View, reference: Reference, include_seen: bool, keywords: dict[str, Any]
+        cls, view: ValidatedMap, reference: Reference, include_seen: bool, keywords: dict[str, Any]
     ) -> Comparison:
         check_keywords(keywords, KEYWORDS - {"target"})
         if view.is_change:
             raise XchmError(
                 f"A map of {view.name} can't be scored against a reference. Score each year's map."
             )
-        reading = Reading(**view.errors.reading | keywords).for_target_in(view.units)
-        labels = open_labels(reference, view.grid, reading)
+        label_options = LabelOptions(**view.errors.label_options | keywords).for_target_in(
+            view.units
+        )
+        labels = grid_labels(reference, view.grid, label_options)
         check_units([labels.units], view.units, "map")
         if view.footprint is None and not include_seen:
             advice = (
@@ -96,7 +98,7 @@ class Comparison:
             tight = shifted(tight_window(known), window) if known.any() else ()
             return [[span.start, span.stop] for span in tight]
 
-        found = sweep(edges, list(tiling(self.view.layers[0]).values()), "Finding labels")
+        found = map_windows(edges, list(tiling(self.view.layers[0]).values()), "Finding labels")
         if not len(spans := np.array([some for some in found if some])):
             raise self._nothing_to_score()
         rows, columns = map(
@@ -106,13 +108,15 @@ class Comparison:
 
     def tally(
         self, keys: Mapping[str, Key], pairs: bool = False, optional: Collection[str] = ()
-    ) -> dict[str, Tally]:
+    ) -> dict[str, BinnedSums]:
         """``pairs`` adds a histogram of labels against estimates, under `PAIRS`.
 
         An ``optional`` key that bins no pixel is left out, and any other refused.
         """
-        windows, totals = list(tiling(self.view.layers[0]).values()), dict[str, Tally]()
-        for found in sweep(lambda window: self._tally(window, keys, pairs), windows, "Scoring"):
+        windows, totals = list(tiling(self.view.layers[0]).values()), dict[str, BinnedSums]()
+        for found in map_windows(
+            lambda window: self._tally(window, keys, pairs), windows, "Scoring"
+        ):
             totals |= {
                 name: new.merged(totals[name]) if name in totals else new
                 for name, new in found.items()
@@ -147,7 +151,7 @@ class Comparison:
             "would flatter it. Pass other ground, read model.scores, or pass include_seen=True."
         )
 
-    def _tally(self, window: Window, keys: Mapping[str, Key], pairs: bool) -> dict[str, Tally]:
+    def _tally(self, window: Window, keys: Mapping[str, Key], pairs: bool) -> dict[str, BinnedSums]:
         labels = self.truth(window)
         if not np.isfinite(labels).any():
             return {}
@@ -176,15 +180,15 @@ class Comparison:
         return found | ({PAIRS: _pairs(pixels[[2, 0]])} if pairs else {})
 
 
-def _pairs(values: np.ndarray) -> Tally:
+def _pairs(values: np.ndarray) -> BinnedSums:
     (rows, columns), bins, power = fine_bins(values, _PAIR_BINS, base=2)
     counts = np.bincount(rows * len(bins) + columns)
     used = np.flatnonzero(counts)
     index = [bins[part] for part in np.divmod(used, len(bins))]
-    return Tally(pd.DataFrame({"count": counts[used]}, index), power, 2)
+    return BinnedSums(pd.DataFrame({"count": counts[used]}, index), power, 2)
 
 
-def open_layer(source: Any, what: str, view: View | None = None) -> Raster:
+def open_layer(source: Any, what: str, view: ValidatedMap | None = None) -> ReferenceRaster:
     if not isinstance(source, str | os.PathLike | xr.DataArray | xr.Dataset):
         raise XchmError(f"The {what} is a path or an xarray object; got {type(source).__name__}.")
     try:
@@ -194,7 +198,7 @@ def open_layer(source: Any, what: str, view: View | None = None) -> Raster:
         raise XchmError(cause.replace("Pass it, as crs=", "Set it, as .rio.write_crs")) from None
 
 
-def covariate(view: View, by: Any, bins: Any) -> Key:
+def covariate(view: ValidatedMap, by: Any, bins: Any) -> Key:
     is_own = isinstance(by, str) and by in view.data
     raster = open_layer(view.data[by] if is_own else by, "raster to bin by", view)
     values = raster.values

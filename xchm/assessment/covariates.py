@@ -11,18 +11,18 @@ import numpy as np
 import xarray as xr
 
 from xchm.assessment.comparison import open_layer
-from xchm.core.georeference import located
+from xchm.core.georeference import require_grid
 from xchm.core.grid import pixel_metres
-from xchm.core.raster_files import is_large, lazily
+from xchm.core.raster_files import is_large, lazy_array
 from xchm.core.windows import Window, widen
 from xchm.errors import CubeError, XchmError
-from xchm.imagery.cube import Cube, inspect
+from xchm.imagery.cube import Cube, inspect_cube
 from xchm.imagery.prepare import prepare_cube
-from xchm.imagery.slots import rank_passes, split_periods
+from xchm.imagery.slots import rank_acquisitions, split_periods
 from xchm.mapping.predict import check_match, find_model
 from xchm.model.model import Model
 from xchm.reference.quantities import metres_in, metres_only
-from xchm.reference.rasters import Raster
+from xchm.reference.rasters import ReferenceRaster
 
 Dem = xr.DataArray | xr.Dataset | str | os.PathLike[str]
 _LOWEST, _HIGHEST = -9000, 1e30  # Beyond these, untagged nodata.
@@ -77,19 +77,23 @@ def _aspect(south: np.ndarray, east: np.ndarray) -> np.ndarray:
 
 
 def _terrain(
-    data: Any, dem: Raster, measure: Callable[..., np.ndarray], name: str, attrs: dict[str, Any]
+    data: Any,
+    dem: ReferenceRaster,
+    measure: Callable[..., np.ndarray],
+    name: str,
+    attrs: dict[str, Any],
 ) -> xr.DataArray:
     source = partial(_window, dem, pixel_metres(dem.grid), measure)
-    values = lazily(source, dem.grid.shape)
+    values = lazy_array(source, dem.grid.shape)
     if not (dem.values.chunks or is_large(dem.grid.shape)):
         values = values.compute(scheduler="threads")
     about = {"long_name": name, "units": "degree", **attrs}
-    flips = {} if isinstance(data, str | os.PathLike) else located(data, "DEM")[2]
+    flips = {} if isinstance(data, str | os.PathLike) else require_grid(data, "DEM")[2]
     return dem.grid.raster(values, flips, name, about)
 
 
 def _window(
-    dem: Raster, sizes: np.ndarray, measure: Callable[..., np.ndarray], window: Window
+    dem: ReferenceRaster, sizes: np.ndarray, measure: Callable[..., np.ndarray], window: Window
 ) -> np.ndarray:
     wide, inner = widen(window, 1, dem.grid.shape)
     z = dem.read(wide)
@@ -123,19 +127,25 @@ def cloud_cover(
     period
         "year" gives one layer a year. With a model, it is as in `predict`.
     """
-    given = inspect(data)
+    given = inspect_cube(data)
     on_dask = any(layer.chunks for layer in given.layers.values())
     spec = None if model is None else find_model(model).spec
     if spec:
         check_match(given, spec)
     # Bands share their gaps but for a swath's last pixels, so one stands for all.
     band = (spec.bands if spec else given.bands)[0]
-    cube = inspect(prepared := prepare_cube(given if on_dask else _on_dask(given, band)))
+    cube = inspect_cube(prepared := prepare_cube(given if on_dask else _on_dask(given, band)))
     percent = _percent(prepared, cube.level, cube.resolution).astype(np.float32)
     seen = prepared[band].notnull()
     layers = {}
-    for year, passes in split_periods(cube.passes, period or (None if spec else "all")).items():
-        slots = rank_passes(passes, spec.slots) if spec else [[found.steps] for found in passes]
+    for year, acquisitions in split_periods(
+        cube.acquisitions, period or (None if spec else "all")
+    ).items():
+        slots = (
+            rank_acquisitions(acquisitions, spec.slots)
+            if spec
+            else [[found.steps] for found in acquisitions]
+        )
         layers[year] = _mean(percent, seen, [[step for (step,) in slot] for slot in slots])
     result = layers.get(None)
     if result is None:

@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 
 from xchm.assessment.comparison import Comparison
 from xchm.assessment.table_figures import ORANGE, with_units
-from xchm.assessment.validated_map import View, flag_share, read, sweep, tiling
+from xchm.assessment.validated_map import ValidatedMap, flag_share, map_windows, read, tiling
 from xchm.core.grid import Grid, pixel_metres
 from xchm.core.windows import Window, shifted, window_shape
-from xchm.reference.rasters import Raster
+from xchm.reference.rasters import ReferenceRaster
 
 _MOST_PIXELS = 900
 _PANEL_INCHES = 3.3
@@ -29,7 +29,7 @@ class Panel(NamedTuple):
     quantity: str = ""
 
 
-def draw_map(figure: Figure, view: View, comparison: Comparison | None) -> None:
+def draw_map(figure: Figure, view: ValidatedMap, comparison: Comparison | None) -> None:
     """With a reference, it is the paper's Fig. 5, of the part that has labels."""
     layers = [*view.layers, *(view.data.variables[n] for n in ["significant"] if n in view.data)]
 
@@ -66,7 +66,7 @@ def draw_map(figure: Figure, view: View, comparison: Comparison | None) -> None:
     )
 
 
-def draw_targets(figure: Figure, views: list[View]) -> None:
+def draw_targets(figure: Figure, views: list[ValidatedMap]) -> None:
     """Each target over its σ."""
     layers = [layer for view in views for layer in view.layers[:2]]
     images = _overview(layers[0], _whole(views[0].grid), lambda window: read(layers, window))
@@ -78,7 +78,7 @@ def draw_targets(figure: Figure, views: list[View]) -> None:
     _draw(figure, [estimates, sigmas], views[0].grid)
 
 
-def draw_raster(figure: Figure, raster: Raster) -> None:
+def draw_raster(figure: Figure, raster: ReferenceRaster) -> None:
     (values,) = _overview(
         raster.values.variable, _whole(raster.grid), lambda window: [raster.read(window)]
     )
@@ -103,7 +103,7 @@ def _overview(
         return [part[..., *picks].astype(np.float32) for part in source(shifted(window, shown))]
 
     images: list[np.ndarray] = []
-    for window, parts in zip(windows, sweep(work, windows, "Drawing"), strict=True):
+    for window, parts in zip(windows, map_windows(work, windows, "Drawing"), strict=True):
         small = [-(-size // stride) for size in shape]
         images = images or [np.empty((*part.shape[:-2], *small), np.float32) for part in parts]
         place: Any = [slice(-(-span.start // stride), -(-span.stop // stride)) for span in window]

@@ -9,7 +9,7 @@ import xarray as xr
 
 from xchm.assessment.comparison import Comparison, open_layer
 from xchm.assessment.table_figures import SETTINGS
-from xchm.assessment.validated_map import View, targets_of
+from xchm.assessment.validated_map import ValidatedMap, targets_of
 from xchm.core.validation import SIMULATED
 from xchm.errors import XchmError
 from xchm.reference.sources import Reference
@@ -25,7 +25,7 @@ def plot(
     *,
     include_seen: bool = False,
     target: str | None = None,
-    **reading: Any,
+    **label_options: Any,
 ) -> Figure:
     """Draw a map, a single raster, or a table from `score`, `error_by` and the like.
 
@@ -40,15 +40,22 @@ def plot(
     kind, is_map = attrs.get("xchm_table"), isinstance(data, xr.Dataset)
     draw: Callable[..., None]
     subject: tuple[Any, ...]
-    if (reference is not None or reading) and (kind or not is_map):
+    if (reference is not None or label_options) and (kind or not is_map):
         raise XchmError("plot takes a reference only with a whole map.")
     if kind in table_figures.DRAWERS and is_map:
         draw, subject = table_figures.DRAWERS[kind], (data,)
     elif reference is None and target is None and len(names := targets_of(data)) > 1:
-        draw, subject = map_figures.draw_targets, ([View.of(data, "plot", name) for name in names],)
+        draw, subject = (
+            map_figures.draw_targets,
+            ([ValidatedMap.of(data, "plot", name) for name in names],),
+        )
     elif is_map:
-        view = View.of(data, "plot", target, years=reference is None)
-        other = None if reference is None else Comparison.of(view, reference, include_seen, reading)
+        view = ValidatedMap.of(data, "plot", target, years=reference is None)
+        other = (
+            None
+            if reference is None
+            else Comparison.of(view, reference, include_seen, label_options)
+        )
         draw, subject = map_figures.draw_map, (view, other)
     else:
         draw, subject = map_figures.draw_raster, (open_layer(data, "raster"),)

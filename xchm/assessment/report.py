@@ -15,11 +15,11 @@ from xchm.assessment.comparison import PAIRS, Comparison, Key, covariate, open_l
 from xchm.assessment.covariates import aspect, cloud_cover, slope
 from xchm.assessment.plotting import drawn
 from xchm.assessment.summary import MUCH_UNFAMILIAR, epistemic_ratio, summary
-from xchm.assessment.validated_map import View, computed
+from xchm.assessment.validated_map import ValidatedMap, computed
 from xchm.assessment.zonal import stand_means
 from xchm.assessment.zones import Zones
 from xchm.core.display import render
-from xchm.core.files import check_suffix, staged
+from xchm.core.files import atomic_write, check_suffix
 from xchm.core.grid import pixel_metres
 from xchm.core.validation import SIMULATED
 from xchm.errors import XchmError
@@ -46,7 +46,7 @@ def report(
     include_seen: bool = False,
     target: str | None = None,
     show_plots: bool = False,
-    **reading: Any,
+    **label_options: Any,
 ) -> Path:
     """Write a self-contained HTML file about a map. A lazy map is computed once.
 
@@ -66,8 +66,8 @@ def report(
     """
     advice = "End the name in .html. For a PDF, print that page from a browser."
     check_suffix(path, (".html", ".htm"), "a web page", advice)
-    view = View.of(data, "report", target, years=reference is None and stands is None)
-    if reference is None and (dem is not None or clouds is not None or reading):
+    view = ValidatedMap.of(data, "report", target, years=reference is None and stands is None)
+    if reference is None and (dem is not None or clouds is not None or label_options):
         raise XchmError("Errors by terrain or cloud need a reference to compare with. Pass one.")
     zones = None if stands is None else Zones.of(stands, view.grid, None)
     if zones and len(zones.table) > MOST_STANDS:
@@ -75,9 +75,13 @@ def report(
             f"A report lists up to {MOST_STANDS:,} stands; got {len(zones.table):,}. Select some, "
             "or save the table from zonal()."
         )
-    with staged(path, overwrite) as draft:
+    with atomic_write(path, overwrite) as draft:
         keys = _keys(view, dem, clouds)
-        other = None if reference is None else Comparison.of(view, reference, include_seen, reading)
+        other = (
+            None
+            if reference is None
+            else Comparison.of(view, reference, include_seen, label_options)
+        )
         with computed(view) as ready:
             other = other and Comparison(ready, other.labels, include_seen)
             facts = _facts(ready, other, keys, show_plots) | {
@@ -88,7 +92,7 @@ def report(
     return Path(path)
 
 
-def _keys(view: View, dem: Any, clouds: Any) -> dict[str, Key]:
+def _keys(view: ValidatedMap, dem: Any, clouds: Any) -> dict[str, Key]:
     rasters: dict[str, Any] = {}
     if dem is not None:
         elevation = open_layer(dem, "DEM", view).values
@@ -99,7 +103,7 @@ def _keys(view: View, dem: Any, clouds: Any) -> dict[str, Key]:
     return {name: covariate(view, raster, None) for name, raster in rasters.items()}
 
 
-def _dates_of(view: View, cube: xr.Dataset | xr.DataArray) -> xr.Dataset:
+def _dates_of(view: ValidatedMap, cube: xr.Dataset | xr.DataArray) -> xr.Dataset:
     """The cube on the map's dates."""
     year = str(view.data["year"].item()) if "year" in view.data.coords else ""
     dates = [date for date in view.data.attrs.get("dates", "").split() if date.startswith(year)]
@@ -110,7 +114,7 @@ def _dates_of(view: View, cube: xr.Dataset | xr.DataArray) -> xr.Dataset:
 
 
 def _facts(
-    view: View, comparison: Comparison | None, keys: dict[str, Key], show_plots: bool
+    view: ValidatedMap, comparison: Comparison | None, keys: dict[str, Key], show_plots: bool
 ) -> dict[str, Any]:
     from xchm.assessment.map_figures import draw_map
     from xchm.assessment.table_figures import DRAWERS
@@ -156,7 +160,7 @@ def _is_plots(comparison: Comparison) -> bool:
     return not Footprint((Region.of(comparison.view.grid, "", masks),)).without_plots().regions
 
 
-def _stands(view: View, zones: Zones) -> dict[str, Any]:
+def _stands(view: ValidatedMap, zones: Zones) -> dict[str, Any]:
     import shapely
 
     own = zones.table.drop(columns=zones.table.select_dtypes("geometry").columns)

@@ -8,14 +8,14 @@ import pandas as pd
 import xarray as xr
 
 from xchm.assessment.comparison import PAIRS, Comparison, Key, covariate
-from xchm.assessment.validated_map import View, read
+from xchm.assessment.validated_map import ValidatedMap, read
 from xchm.assessment.zones import Zones
 from xchm.core.grid import pixel_metres
 from xchm.core.validation import is_height
 from xchm.core.windows import Window
 from xchm.errors import XchmError
 from xchm.reference.sources import Reference
-from xchm.uncertainty.binning import Binning, Tally
+from xchm.uncertainty.binning import BinnedSums, Binning
 from xchm.uncertainty.metrics import LEVELS, calibration_error, from_sums
 
 SIGMA_BINS = 20
@@ -32,7 +32,7 @@ def score(
     classes: Any = None,
     include_seen: bool = False,
     target: str | None = None,
-    **reading: Any,
+    **label_options: Any,
 ) -> xr.Dataset:
     """Accuracy, and how well the error bars hold.
 
@@ -58,9 +58,9 @@ def score(
     >>> int(out.chm.score(height)["count"])  # The 16 columns that the model has not seen.
     768
     """
-    view = View.of(data, "score", target)
+    view = ValidatedMap.of(data, "score", target)
     keys = sigma_keys(view) if classes is None else {"": class_key(view, classes)}
-    comparison = Comparison.of(view, reference, include_seen, reading)
+    comparison = Comparison.of(view, reference, include_seen, label_options)
     tallies = comparison.tally(keys)
     if classes is None:
         return overall(comparison, keys, tallies)
@@ -75,16 +75,16 @@ def reliability(
     bins: Any = SIGMA_BINS,
     include_seen: bool = False,
     target: str | None = None,
-    **reading: Any,
+    **label_options: Any,
 ) -> xr.Dataset:
     """The error in bins of predicted σ, before and after calibration: the paper's Fig. 7.
 
     Where σ is right, it equals ``rmse``. Also gives the ``coverage`` of each interval ``level``.
     ``bins`` is a number or edges, and the other arguments are those of `score`.
     """
-    view = View.of(data, "reliability", target)
+    view = ValidatedMap.of(data, "reliability", target)
     keys = sigma_keys(view, bins)
-    comparison = Comparison.of(view, reference, include_seen, reading)
+    comparison = Comparison.of(view, reference, include_seen, label_options)
     return reliability_table(comparison, keys, comparison.tally(keys))
 
 
@@ -97,7 +97,7 @@ def error_by(
     bins: Any = None,
     include_seen: bool = False,
     target: str | None = None,
-    **reading: Any,
+    **label_options: Any,
 ) -> xr.Dataset:
     """The ``count``, the scores and the predicted ``sigma`` in bins of a raster: Fig. 8.
 
@@ -117,9 +117,9 @@ def error_by(
     >>> table.mae.dims, int(table["count"].sum())
     (('bin',), 768)
     """
-    view = View.of(data, "error_by", target)
+    view = ValidatedMap.of(data, "error_by", target)
     key = covariate(view, by, bins)
-    comparison = Comparison.of(view, reference, include_seen, reading)
+    comparison = Comparison.of(view, reference, include_seen, label_options)
     return binned(comparison, key, comparison.tally({"": key})[""])
 
 
@@ -130,13 +130,15 @@ def scatter(
     *,
     include_seen: bool = False,
     target: str | None = None,
-    **reading: Any,
+    **label_options: Any,
 ) -> xr.Dataset:
     """The ``count`` of pixels by ``reference`` and ``estimate``: the paper's Fig. 6.
 
     The arguments are those of `score`.
     """
-    comparison = Comparison.of(View.of(data, "scatter", target), reference, include_seen, reading)
+    comparison = Comparison.of(
+        ValidatedMap.of(data, "scatter", target), reference, include_seen, label_options
+    )
     return scatter_table(comparison, comparison.tally({}, pairs=True)[PAIRS])
 
 
@@ -159,20 +161,20 @@ SCORES = {
 _ALL = SCORES | {"ece": ("expected calibration error", True)}
 
 
-def sigma_keys(view: View, bins: Any = SIGMA_BINS) -> dict[str, Key]:
+def sigma_keys(view: ValidatedMap, bins: Any = SIGMA_BINS) -> dict[str, Key]:
     """By `STAGES`."""
     binning, undo = Binning.of(bins), view.errors.calibration.undo
     sources = (lambda pixels: np.sqrt(pixels[1])), (lambda pixels: np.sqrt(undo(pixels[1])))
     return {n: Key(f, binning, "sigma", view.units) for n, f in zip(STAGES, sources, strict=True)}
 
 
-def class_key(view: View, classes: Any) -> Key:
+def class_key(view: ValidatedMap, classes: Any) -> Key:
     binning = Binning.of(None if str(classes) in ("auto", "True") else classes, "classes")
     return Key(lambda pixels: pixels[2], binning, f"reference {view.name}", view.units)
 
 
 def overall(
-    comparison: Comparison, keys: Mapping[str, Key], tallies: Mapping[str, Tally]
+    comparison: Comparison, keys: Mapping[str, Key], tallies: Mapping[str, BinnedSums]
 ) -> xr.Dataset:
     found = from_sums(tallies[""].sums.sum().to_frame().T)
     values = {name: found[name].iloc[0] for name in SCORES}
@@ -181,7 +183,7 @@ def overall(
     return _described(xr.Dataset(values), comparison, "score")
 
 
-def binned(comparison: Comparison, key: Key, tally: Tally) -> xr.Dataset:
+def binned(comparison: Comparison, key: Key, tally: BinnedSums) -> xr.Dataset:
     sums, lower, upper = key.binning.finish(tally)
     found = from_sums(sums)
     middle = np.add(*(np.where(np.isinf(a), b, a) for a, b in ((lower, upper), (upper, lower)))) / 2
@@ -193,7 +195,7 @@ def binned(comparison: Comparison, key: Key, tally: Tally) -> xr.Dataset:
 
 
 def reliability_table(
-    comparison: Comparison, keys: Mapping[str, Key], tallies: Mapping[str, Tally]
+    comparison: Comparison, keys: Mapping[str, Key], tallies: Mapping[str, BinnedSums]
 ) -> xr.Dataset:
     whole, parts = overall(comparison, keys, tallies), []
     for stage in STAGES:
@@ -210,7 +212,7 @@ def reliability_table(
     return _described(table, comparison, "reliability")
 
 
-def scatter_table(comparison: Comparison, tally: Tally) -> xr.Dataset:
+def scatter_table(comparison: Comparison, tally: BinnedSums) -> xr.Dataset:
     rows, columns = (tally.sums.index.get_level_values(level) for level in (0, 1))
     bins = np.arange(min(rows.min(), columns.min()), max(rows.max(), columns.max()) + 1)
     counts = np.zeros((len(bins), len(bins)), np.int64)
@@ -236,7 +238,7 @@ def score_objects(
     classes: Any = None,
     include_seen: bool = False,
     target: str | None = None,
-    **reading: Any,
+    **label_options: Any,
 ) -> xr.Dataset:
     """How often a polygon's mapped mean falls in the class of its reference's mean.
 
@@ -255,20 +257,20 @@ def score_objects(
     ``object_accuracy`` and ``area_accuracy``; ``confusion`` in polygons and ``confusion_area`` in
     hectares; and each ``object``'s ``estimate``, ``reference`` and ``area``, by its row number.
     """
-    from xchm.assessment.zonal_sums import weigh
+    from xchm.assessment.zonal_sums import sum_over_zones
 
-    view = View.of(data, "score_objects", target)
+    view = ValidatedMap.of(data, "score_objects", target)
     default = _HEIGHT_CLASSES if is_height(view.name) and view.units == "m" else 4
     binning = Binning.of(default if classes is None else classes, "classes")
     zones = Zones.of(polygons, view.grid, None)
-    comparison = Comparison.of(view, reference, include_seen, reading)
+    comparison = Comparison.of(view, reference, include_seen, label_options)
 
     def layers(window: Window) -> list[np.ndarray]:
         truth = comparison.truth(window)
         (estimate,) = read(view.layers[:1], window) if np.isfinite(truth).any() else [truth]
         return [0 * (estimate + truth), estimate, truth]
 
-    sums = weigh(view, zones, layers, 2)
+    sums = sum_over_zones(view, zones, layers, 2)
     if not len(rows := np.flatnonzero(sums.pixels)):
         raise XchmError(
             "No polygon holds a mapped pixel with a label that the model has not seen. Check that "

@@ -9,18 +9,18 @@ import numpy as np
 import xarray as xr
 
 from xchm.assessment.validated_map import (
-    View,
+    ValidatedMap,
     checked_estimate,
     flag_share,
+    map_windows,
     one_target,
     read,
-    sweep,
     tiling,
 )
 from xchm.core.windows import Window
 from xchm.errors import XchmError
 from xchm.mapping.attributes import ErrorRecord
-from xchm.uncertainty.binning import Binning, Tally, fine_bins, histogram
+from xchm.uncertainty.binning import BinnedSums, Binning, fine_bins, histogram
 
 _KEPT = "units", "grid_mapping", "nodata"
 
@@ -79,10 +79,10 @@ def summary(data: xr.Dataset, /, *, target: str | None = None) -> xr.Dataset:
     The ``count`` of mapped pixels, and over those the ``mean`` and ``quantiles`` of the target,
     the mean ``sigma``, ``aleatoric`` and ``epistemic`` variance, and the ``unfamiliar`` share.
     """
-    view = View.of(data, "summary", target, years=True)
+    view = ValidatedMap.of(data, "summary", target, years=True)
     parts = [name for name in _PARTS if name in view.data]
 
-    def tally(estimate: Any, variance: Any, flag: Any, *others: Any) -> Tally:
+    def tally(estimate: Any, variance: Any, flag: Any, *others: Any) -> BinnedSums:
         coded = fine_bins(estimate)
         terms = {"sigma": np.sqrt(variance), "unfamiliar": flag_share(flag)}
         return histogram(estimate, coded, terms | dict(zip(parts, others, strict=True)))
@@ -105,12 +105,12 @@ def epistemic_ratio(data: xr.Dataset, /) -> xr.Dataset:
     -------
     The ``count`` of pixels a ``bin``, the ``median`` ratio, and the ``share_over_1``.
     """
-    view = View.of(data, "epistemic_ratio", years=True)
+    view = ValidatedMap.of(data, "epistemic_ratio", years=True)
     if not set(_PARTS) <= view.data.keys():
         raise XchmError("epistemic_ratio needs a map's aleatoric and epistemic variables.")
     binning = Binning(_RATIO_EDGES)
 
-    def tally(estimate: Any, variance: Any, aleatoric: Any, epistemic: Any) -> Tally:
+    def tally(estimate: Any, variance: Any, aleatoric: Any, epistemic: Any) -> BinnedSums:
         logs = np.log10(epistemic.clip(min=1e-30)) - np.log10(aleatoric.clip(min=1e-30))
         return histogram(logs.clip(-5, 5), fine_bins(logs.clip(-5, 5)))
 
@@ -127,20 +127,20 @@ def epistemic_ratio(data: xr.Dataset, /) -> xr.Dataset:
 
 
 def _tally_years(
-    view: View, layers: Sequence[xr.Variable], tally: Callable[..., Tally]
-) -> list[Tally]:
+    view: ValidatedMap, layers: Sequence[xr.Variable], tally: Callable[..., BinnedSums]
+) -> list[BinnedSums]:
     """``tally`` takes the mapped pixels of the layers, which start with estimate and variance."""
 
-    def work(window: Window) -> list[Tally]:
+    def work(window: Window) -> list[BinnedSums]:
         found = [part.reshape(-1, *part.shape[-2:]) for part in read(layers, window)]
         mapped = np.isfinite(view.check(*found[:2]))
         return [tally(*(part[year][known] for part in found)) for year, known in enumerate(mapped)]
 
-    tiles = sweep(work, list(tiling(layers[0]).values()), "Summarising")
-    return reduce(lambda old, new: list(map(Tally.merged, old, new, strict=True)), tiles)
+    tiles = map_windows(work, list(tiling(layers[0]).values()), "Summarising")
+    return reduce(lambda old, new: list(map(BinnedSums.merged, old, new, strict=True)), tiles)
 
 
-def _by_year(view: View, tables: list[xr.Dataset], kind: str) -> xr.Dataset:
+def _by_year(view: ValidatedMap, tables: list[xr.Dataset], kind: str) -> xr.Dataset:
     table = tables[0]
     if "year" in view.data.dims:
         table = xr.concat(tables, "year").assign_coords(year=view.data["year"].values)

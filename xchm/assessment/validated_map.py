@@ -18,8 +18,8 @@ import numpy as np
 import xarray as xr
 
 from xchm.core.display import progress_bar
-from xchm.core.files import scratch
-from xchm.core.georeference import located, north_up
+from xchm.core.files import temporary_folder
+from xchm.core.georeference import north_up, require_grid
 from xchm.core.grid import Grid
 from xchm.core.parallel import on_cluster, small_gdal_cache, thread_count
 from xchm.core.validation import LANDSCAPE, SIMULATED, is_height
@@ -104,7 +104,7 @@ def flag_share(flag: Any) -> Any:
 
 
 @dataclass(frozen=True, eq=False)
-class View:
+class ValidatedMap:
     """``data`` is north up, with y and x last."""
 
     data: xr.Dataset
@@ -112,10 +112,12 @@ class View:
     name: str
 
     @classmethod
-    def of(cls, data: Any, verb: str, target: str | None = None, years: bool = False) -> View:
+    def of(
+        cls, data: Any, verb: str, target: str | None = None, years: bool = False
+    ) -> ValidatedMap:
         data = one_target(data, verb, target)
         name = str(data.attrs["target"])
-        data, grid, _ = located(data, "map")
+        data, grid, _ = require_grid(data, "map")
         allowed = ["y", "x", *["year"] * years]
         others = [dim for dim in data[name].dims if dim not in allowed]
         if several := [dim for dim in others if data.sizes[dim] != 1]:
@@ -217,7 +219,7 @@ def _pool(threads: int, process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads, "xchm-compute")
 
 
-def sweep[T, R](work: Callable[[T], R], windows: Sequence[T], title: str) -> Iterator[R]:
+def map_windows[T, R](work: Callable[[T], R], windows: Sequence[T], title: str) -> Iterator[R]:
     """The results in order, with only a few of them held at a time."""
     threads = min(thread_count(), _MOST_THREADS * (1 + on_cluster()))
     pool, running = ThreadPoolExecutor(threads, "xchm-sweep"), deque[Future[R]]()
@@ -235,7 +237,7 @@ def sweep[T, R](work: Callable[[T], R], windows: Sequence[T], title: str) -> Ite
 
 
 @contextmanager
-def computed(view: View) -> Iterator[View]:
+def computed(view: ValidatedMap) -> Iterator[ValidatedMap]:
     """Not by ``to_zarr``: a cluster's workers can't write to this machine's disk."""
     import dask.array as da
 
@@ -244,16 +246,16 @@ def computed(view: View) -> Iterator[View]:
         return
     layers = {str(n): v.variable for n, v in view.data.items() if v.dims[-2:] == ("y", "x")}
     windows = list(tiling(view.layers[0]).values())
-    with scratch("map") as folder:
+    with temporary_folder("map") as folder:
         empty = {
             n: (v.dims, da.empty(v.shape, dtype=v.dtype, chunks=SIDE)) for n, v in layers.items()
         }
         xr.Dataset(empty).to_zarr(folder, compute=False, consolidated=False)
-        parts = sweep(partial(read, list(layers.values())), windows, "Mapping")
+        parts = map_windows(partial(read, list(layers.values())), windows, "Mapping")
         for window, found in zip(windows, parts, strict=True):
             tile = {n: (v.dims, part) for (n, v), part in zip(layers.items(), found, strict=True)}
             region = dict(zip("yx", window, strict=True))
             xr.Dataset(tile).to_zarr(folder, region=region, consolidated=False)
         stored = xr.open_zarr(folder, consolidated=False)
         ready = {name: layer.copy(data=stored[name].data) for name, layer in layers.items()}
-        yield View(view.data.assign(ready), view.grid, view.name)
+        yield ValidatedMap(view.data.assign(ready), view.grid, view.name)

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from xchm.assessment.summary import check_level
-from xchm.assessment.validated_map import View, flag_share, read
+from xchm.assessment.validated_map import ValidatedMap, flag_share, read
 from xchm.assessment.zones import Zones
 from xchm.core.windows import Window
 from xchm.errors import XchmError
@@ -54,7 +54,7 @@ def zonal(
     0.5
     """
     check_level(level)
-    view = View.of(data, "zonal", target)
+    view = ValidatedMap.of(data, "zonal", target)
     zones = Zones.of(polygons, view.grid, layer)
     if taken := [name for name in zones.table.columns if str(name).lower() in COLUMNS]:
         raise XchmError(
@@ -63,11 +63,11 @@ def zonal(
     return zones.table.assign(**stand_means(view, zones, level))
 
 
-def stand_means(view: View, zones: Zones, level: float) -> dict[str, np.ndarray]:
+def stand_means(view: ValidatedMap, zones: Zones, level: float) -> dict[str, np.ndarray]:
     """`COLUMNS`."""
     import shapely
 
-    from xchm.assessment.zonal_sums import weigh
+    from xchm.assessment.zonal_sums import sum_over_zones
 
     def layers(window: Window) -> list[np.ndarray]:
         estimate, variance, flag = read(view.layers, window)
@@ -75,7 +75,7 @@ def stand_means(view: View, zones: Zones, level: float) -> dict[str, np.ndarray]
         sigma = np.sqrt(np.where(np.isfinite(estimate) & (variance > 0), variance, np.nan))
         return [sigma, estimate, flag_share(flag)]
 
-    sums = weigh(view, zones, layers, 2)
+    sums = sum_over_zones(view, zones, layers, 2)
     pixels = np.where(sums.pixels > 0, sums.pixels, np.nan)
     (mean, unfamiliar), error = sums.layers / pixels, np.sqrt(sums.variance) / pixels
     reach = view.errors.correlation.factor(level) * error

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import shapely
 
-from xchm.assessment.validated_map import View, sweep, tiling
+from xchm.assessment.validated_map import ValidatedMap, map_windows, tiling
 from xchm.assessment.zones import Zones
 from xchm.core.grid import pixel_metres
 from xchm.core.jit import kernel
@@ -26,7 +26,9 @@ class Sums(NamedTuple):
     variance: np.ndarray
 
 
-def weigh(view: View, zones: Zones, read: Callable[[Window], list[np.ndarray]], count: int) -> Sums:
+def sum_over_zones(
+    view: ValidatedMap, zones: Zones, read: Callable[[Window], list[np.ndarray]], count: int
+) -> Sums:
     """``read`` gives σ, NaN for pixels to leave out, and ``count`` layers to sum."""
     windows, correlation = tiling(view.layers[0]), view.errors.correlation
     members = zones.within(windows)
@@ -52,7 +54,7 @@ def weigh(view: View, zones: Zones, read: Callable[[Window], list[np.ndarray]], 
         return rows, sums, pieces
 
     totals, open_zones = np.zeros((len(zones.shapes), count + 2)), defaultdict(list)
-    results = sweep(work, list(members), "Summing")
+    results = map_windows(work, list(members), "Summing")
     for touched, (rows, sums, pieces) in zip(members.values(), results, strict=True):
         totals[rows] += sums
         waiting[touched] -= 1

@@ -18,9 +18,9 @@ from dask.system import CPU_COUNT
 
 import xchm
 from xchm.assessment.summary import MUCH_UNFAMILIAR
-from xchm.assessment.validated_map import read, sweep, tiling
+from xchm.assessment.validated_map import map_windows, read, tiling
 from xchm.core.display import number
-from xchm.core.files import public_name, staged, user_path
+from xchm.core.files import atomic_write, public_name, user_path
 from xchm.core.georeference import north_up
 from xchm.core.remote import is_http, redact
 from xchm.core.windows import Window
@@ -36,9 +36,9 @@ from xchm.storage.folder import open_folder
 from xchm.storage.geotiff import check_cog_folder
 from xchm.storage.journal import find_journals, is_finished
 from xchm.storage.layout import Layout
-from xchm.storage.zarr import write_map
+from xchm.storage.zarr_store import write_map
 from xchm.training import config
-from xchm.training.sites import reading_for
+from xchm.training.sites import label_options_for
 
 _OWN = "architecture members split buffer recipe seed period device cache"
 _SETTINGS = {*_OWN.split(), *config.KEYWORDS}
@@ -75,18 +75,18 @@ def run_fit(options: Namespace) -> None:
 def _train(options: Namespace) -> Model:
     flags = {"dates" if name == "slots" else name: value for name, value in vars(options).items()}
     settings = {name: value for name, value in flags.items() if name in {"dates", *_SETTINGS}}
-    reading = reading_of(options)
+    label_options = reading_of(options)
     reference = options.reference[0] if len(options.reference) == 1 else options.reference
     start = find_model(options.init) if options.init else None
     search: dict[str, Any] = {}
     if start:
         search |= {"bands": start.spec.bands, "resolution": start.spec.resolution}
     if not (options.bbox or options.geometry or is_cube(options.source)):
-        search["bbox"] = lonlat_bounds(reference, reading_for(start, reading))
+        search["bbox"] = lonlat_bounds(reference, label_options_for(start, label_options))
     cube = open_imagery(options, **search)
     if start and options.command == "calibrate":
-        return xchm.calibrate(cube, start, reference, **settings, **reading)
-    return xchm.fit(cube, reference, init=start, **settings, **reading)
+        return xchm.calibrate(cube, start, reference, **settings, **label_options)
+    return xchm.fit(cube, reference, init=start, **settings, **label_options)
 
 
 def run_predict(options: Namespace) -> None:
@@ -131,7 +131,9 @@ def _warn_if_foreign(result: xr.Dataset, model: Model) -> None:
         flags, seen = read(layers, window)
         return np.count_nonzero([flags == 1, seen >= least], (-2, -1))
 
-    flagged, mapped = np.sum(list(sweep(count, list(tiling(layers[0]).values()), "Checking")), 0)
+    flagged, mapped = np.sum(
+        list(map_windows(count, list(tiling(layers[0]).values()), "Checking")), 0
+    )
     if (share := np.max(flagged / np.maximum(mapped, 1))) > MUCH_UNFAMILIAR:
         print(
             f"xchm: {share:.0%} of the imagery is unlike the model's training data, and is flagged "
@@ -184,7 +186,7 @@ def _fit(options: Namespace, keywords: dict[str, Any]) -> None:
 def _compare(options: Namespace, keywords: dict[str, Any]) -> None:
     paths = [Path(options.output, name) for name in _FILES if options.output]
     with ExitStack() as stack:
-        drafts = [stack.enter_context(staged(path, options.overwrite)) for path in paths]
+        drafts = [stack.enter_context(atomic_write(path, options.overwrite)) for path in paths]
         table = xchm.compare_methods(options.ortho, options.plots, **keywords)
         tests = table[["difference", "p_better", "p_equivalent", "p_worse"]].drop_vars("units")
         tests = tests.to_dataframe().query("model != other")
@@ -218,7 +220,7 @@ def train_and_save(options: Namespace, train: Callable[[], Model]) -> None:
     model = None
     try:
         # Staged first, so that a file that can't be written is refused before the training.
-        with staged(options.output, options.overwrite) as draft:
+        with atomic_write(options.output, options.overwrite) as draft:
             model = train()
             draft.write_bytes(file.encode(model.spec, model.weights))
     except OSError as error:
@@ -233,13 +235,17 @@ def train_and_save(options: Namespace, train: Callable[[], Model]) -> None:
 def open_imagery(options: Namespace, **defaults: Any) -> xr.Dataset:
     """``defaults`` stand in for search options that weren't given."""
     given = {name: value for name in _SEARCH if (value := getattr(options, name)) is not None}
-    coding = {"offset": options.offset, "level": options.level}
+    radiometry = {"offset": options.offset, "level": options.level}
     if not is_cube(options.source):
-        return xchm.open_stac(options.source, **defaults | given, **coding)
+        return xchm.open_stac(options.source, **defaults | given, **radiometry)
     if given:
         raise XchmError(f"{next(iter(given))}= is for a search, and a stored cube is taken whole.")
     cube = open_cube(options.source)
-    return xchm.prepare(cube, **coding) if any(v is not None for v in coding.values()) else cube
+    return (
+        xchm.prepare(cube, **radiometry)
+        if any(v is not None for v in radiometry.values())
+        else cube
+    )
 
 
 def orthophoto(options: Namespace) -> Any:

@@ -12,7 +12,7 @@ from typing import IO
 from urllib.parse import urlsplit
 from zipfile import ZipFile
 
-from xchm.core.remote import hide_from_logs, hushed
+from xchm.core.remote import hide_from_logs, suppress_logs
 from xchm.errors import StoreError, XchmError
 
 _FULL, _LOCKED = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG), (errno.EROFS, errno.EACCES, errno.EPERM)
@@ -85,7 +85,7 @@ def open_file(name: str) -> Iterator[IO[bytes]]:
     elif "://" in name:
         import fsspec
 
-        with hushed(), fsspec.open(name, expand=False) as file:
+        with suppress_logs(), fsspec.open(name, expand=False) as file:
             yield file
     else:
         with Path(name).open("rb") as file:
@@ -118,7 +118,7 @@ def _is_near(path: str | None, place: object) -> bool:
 
 
 @contextmanager
-def drafts_in(parent: Path, prefix: str, other_way: str = _ELSEWHERE) -> Iterator[Path]:
+def temporary_folder_in(parent: Path, prefix: str, other_way: str = _ELSEWHERE) -> Iterator[Path]:
     """A new folder, which goes when the block ends."""
     with writing_to(parent, other_way):
         parent.mkdir(parents=True, exist_ok=True)
@@ -134,11 +134,13 @@ def user_name() -> str:
         return str(os.getuid())
 
 
-def scratch(purpose: str) -> AbstractContextManager[Path]:
-    return drafts_in(Path(gettempdir()), f"xchm-{purpose}-", "point TMPDIR at another disk")
+def temporary_folder(purpose: str) -> AbstractContextManager[Path]:
+    return temporary_folder_in(
+        Path(gettempdir()), f"xchm-{purpose}-", "point TMPDIR at another disk"
+    )
 
 
-def put_in_place(draft: Path, path: Path) -> None:
+def atomic_replace(draft: Path, path: Path) -> None:
     """Flushed first, or a power cut could keep the name and lose the content."""
     with draft.open("r+b") as file:
         os.fsync(file.fileno())
@@ -146,7 +148,7 @@ def put_in_place(draft: Path, path: Path) -> None:
 
 
 @contextmanager
-def staged(destination: str | os.PathLike[str], overwrite: bool) -> Iterator[Path]:
+def atomic_write(destination: str | os.PathLike[str], overwrite: bool) -> Iterator[Path]:
     """Give a file to write to, which becomes ``destination`` if the block succeeds."""
     path = Path(destination).expanduser().resolve()
 
@@ -159,7 +161,7 @@ def staged(destination: str | os.PathLike[str], overwrite: bool) -> Iterator[Pat
     if path.is_dir():
         raise IsADirectoryError(f"{destination} is a folder. Name a file in it.")
     refuse_existing()
-    with drafts_in(path.parent, f".{path.name}.unfinished-") as folder:
+    with temporary_folder_in(path.parent, f".{path.name}.unfinished-") as folder:
         yield folder / "new"
         refuse_existing()  # Another run may have finished meanwhile.
-        put_in_place(folder / "new", path)
+        atomic_replace(folder / "new", path)

@@ -52,7 +52,7 @@ def north_up[Raster: (xr.Dataset, xr.DataArray)](
     return raster, grid, flips
 
 
-def located(
+def require_grid(
     data: Any, name: str, kind: type[XchmError] = XchmError
 ) -> tuple[Any, Grid, dict[str, slice]]:
     """`north_up` for a raster that must have a CRS, with whole errors of this ``kind``."""

@@ -5,14 +5,17 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, Literal
 
+REQUESTS_AT_ONCE = 16
+
 Setting = Callable[[], AbstractContextManager[Any]]
 
 
-def shared(setting: Setting) -> Setting:
+def shared_setting(setting: Setting) -> Setting:
     """The first thread to come makes the setting, and the last to leave undoes it."""
     lock, made, users = threading.Lock(), ExitStack(), 0
 
@@ -51,7 +54,7 @@ def _gdal_cache(megabytes: int) -> Iterator[None]:
         set_gdal_config("GDAL_CACHEMAX", size)
 
 
-_CACHES = {megabytes: shared(partial(_gdal_cache, megabytes)) for megabytes in (64, 256)}
+_CACHES = {megabytes: shared_setting(partial(_gdal_cache, megabytes)) for megabytes in (64, 256)}
 
 
 def current_worker() -> Any:
@@ -80,3 +83,22 @@ def on_cluster() -> bool:
     from dask.base import get_scheduler
 
     return hasattr(getattr(get_scheduler(), "__self__", None), "scheduler")
+
+
+@contextmanager
+def thread_pool(purpose: str, most: int | None = None) -> Iterator[ThreadPoolExecutor]:
+    """Give a pool for computing, with one thread per core and no more than ``most``."""
+    from dask.system import CPU_COUNT
+
+    with waiting_pool(purpose, min(CPU_COUNT, most or CPU_COUNT)) as pool:
+        yield pool
+
+
+@contextmanager
+def waiting_pool(purpose: str, threads: int = REQUESTS_AT_ONCE) -> Iterator[ThreadPoolExecutor]:
+    """Give a pool for work that waits, as for a server. After an error, no new task starts."""
+    pool = ThreadPoolExecutor(threads, f"xchm-{purpose}")
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)

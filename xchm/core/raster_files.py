@@ -24,7 +24,7 @@ def is_large(shape: tuple[int, int]) -> bool:
     return shape[0] * shape[1] > _MOST_AT_ONCE
 
 
-def lazily(read: Callable[[Window], np.ndarray], shape: tuple[int, int]) -> Any:
+def lazy_array(read: Callable[[Window], np.ndarray], shape: tuple[int, int]) -> Any:
     import dask.array as da
 
     meta = np.empty((0, 0), np.float32)
@@ -138,7 +138,7 @@ def rotated_transform(raster: xr.DataArray) -> Any:
     return transform if transform.b or transform.d else None
 
 
-def turned(
+def unrotate(
     read: Callable[[Window], np.ndarray], shape: tuple[int, ...], transform: Any, crs: Any
 ) -> tuple[Any, Grid]:
     """Give lazy values and their grid. Its pixels are half as wide, so that none is missed."""
@@ -147,7 +147,7 @@ def turned(
     size = min(np.hypot(transform.a, transform.d), np.hypot(transform.b, transform.e)) / 2
     across, down = (size * (np.arange(round(np.ptp(v) / size)) + 0.5) for v in (x, y))
     grid = Grid(crs, x.min() + across, y.max() - down, size, size)
-    return lazily(partial(_nearest, read, shape, ~transform, grid), grid.shape), grid
+    return lazy_array(partial(_nearest, read, shape, ~transform, grid), grid.shape), grid
 
 
 def _nearest(

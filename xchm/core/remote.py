@@ -65,14 +65,14 @@ class TransferError(OSError):
         self.passing, self.status, self.wait = passing, status, wait
 
 
-def patiently[T](action: Callable[[], T], attempts: int) -> T:
+def retry[T](action: Callable[[], T], attempts: int) -> T:
     """Repeat ``action`` through passing faults, waiting twice as long each time.
 
     A server that throttles gets twice as many attempts, because such spells last for minutes.
     """
     for attempt in count(1):
         try:
-            return guarded(action)
+            return attempt_once(action)
         except TransferError as error:
             allowed = 2 * attempts - 1 if error.status in _THROTTLING else attempts
             if not error.passing or attempt >= allowed:
@@ -94,9 +94,9 @@ def _announce_wait(cause: str, minute: int) -> None:
     logging.getLogger("xchm").warning("The server is busy (%s). Waiting to try again.", cause)
 
 
-def guarded[T](action: Callable[[], T]) -> T:
+def attempt_once[T](action: Callable[[], T]) -> T:
     """Make one attempt, with libraries' logs hushed and their errors as `TransferError`."""
-    with hushed():
+    with suppress_logs():
         try:
             return action()
         except TransferError:
@@ -176,7 +176,7 @@ def request(method: str, url: str, timeout: float, **options: Any) -> Response:
         cause = f"HTTP {status}"
         if status in _EXPLAINED:
             body = next(response.iter_content(2000), b"").decode(errors="replace")
-            cause += f": {' '.join(masked(redact(body), secrets_in(url)).split())[:400]}"
+            cause += f": {' '.join(mask_secrets(redact(body), secrets_in(url)).split())[:400]}"
     wait = _seconds(response.headers.get("Retry-After"))
     if status in _THROTTLING and wait <= _LONGEST_RETRY_AFTER:
         host.pause(wait)  # The server means all threads, not only this one.
@@ -207,10 +207,10 @@ def secrets_in(url: str) -> frozenset[str]:
     return frozenset(text for text in spellings if len(text) >= _SHORTEST_SECRET)
 
 
-def masked(text: str, secrets: frozenset[str]) -> str:
+def mask_secrets(text: str, secrets: frozenset[str]) -> str:
     """Replace each secret in the text with stars.
 
-    >>> masked("The key s3cr3t is wrong", secrets_in("https://example.org/?key=s3cr3t"))
+    >>> mask_secrets("The key s3cr3t is wrong", secrets_in("https://example.org/?key=s3cr3t"))
     'The key *** is wrong'
     """
     for secret in sorted(secrets, key=len, reverse=True):
@@ -241,7 +241,7 @@ def _mask_new_records() -> None:
             message = record.getMessage()
         except TypeError, ValueError:  # The handler will report this broken record.
             return record
-        if (safe := masked(message, _secrets)) != message:
+        if (safe := mask_secrets(message, _secrets)) != message:
             record.msg, record.args = safe, ()
         return record
 
@@ -249,7 +249,7 @@ def _mask_new_records() -> None:
 
 
 @contextmanager
-def hushed() -> Iterator[None]:
+def suppress_logs() -> Iterator[None]:
     """Drop what the libraries log about our own calls, and nothing else."""
     for name in _TALKATIVE.split():
         logging.getLogger(name).addFilter(_is_audible)

@@ -10,7 +10,14 @@ from xchm.core.validation import SIMULATED
 from xchm.drone.field_plots import Targets
 from xchm.drone.fit_plots import calibrated, prepare_study, scored
 from xchm.drone.methods import check_method, learn_all, make_learner
-from xchm.drone.plot_dataset import FOLDS, Split, Study, apart, deal, rotate
+from xchm.drone.plot_dataset import (
+    FOLDS,
+    PlotDataset,
+    PlotSplit,
+    assign_folds,
+    cross_validation_splits,
+    split_without_overlap,
+)
 from xchm.errors import XchmError
 from xchm.networks.registry import PLOT_METHODS
 
@@ -49,31 +56,39 @@ def compare_methods(
     methods = [methods] if isinstance(methods, str) else list(dict.fromkeys(methods))
     for method in methods or [""]:
         check_method(method)
-    study, settings = prepare_study(ortho, plots, targets, size, keywords)
-    site = _held_out(study, hold_out)
-    study.check_labels(~site)
+    dataset, settings = prepare_study(ortho, plots, targets, size, keywords)
+    site = _held_out(dataset, hold_out)
+    dataset.check_labels(~site)
     generator = np.random.default_rng(settings.seed)
-    splits = [s for _ in range(REPEATS) for s in rotate(study, deal(study, ~site, generator))]
+    splits = [
+        s
+        for _ in range(REPEATS)
+        for s in cross_validation_splits(dataset, assign_folds(dataset, ~site, generator))
+    ]
     if site.any():
         splits = [
-            apart(study, s.training | s.validation, s.validation, s.test | site)._replace(
-                test=s.test
-            )
+            split_without_overlap(
+                dataset, s.training | s.validation, s.validation, s.test | site
+            )._replace(test=s.test)
             for s in splits
         ]
     # All are set up first, so that one that can't start wastes no training.
-    learners = {method: make_learner(method, study, settings) for method in methods}
+    learners = {method: make_learner(method, dataset, settings) for method in methods}
     scores = []
     for method, learn in learners.items():
         estimates = np.maximum(
-            [fitted.estimates for fitted in learn_all(method, learn, study, splits)], study.floors
+            [fitted.estimates for fitted in learn_all(method, learn, dataset, splits)],
+            dataset.floors,
         )
         scores.append(
-            [_scores(study, i, estimates[..., i], splits, site) for i in range(len(study.units))]
+            [
+                _scores(dataset, i, estimates[..., i], splits, site)
+                for i in range(len(dataset.units))
+            ]
         )
 
     # A dimension called "method" would be taken for the keyword of xarray's sel.
-    coords = {"target": list(study.units), "model": methods, "split": np.arange(len(splits))}
+    coords = {"target": list(dataset.units), "model": methods, "split": np.arange(len(splits))}
     found = xr.DataArray(scores, dims=("model", "target", "split", "ground", "score"))
     found = found.transpose("target", ...).assign_coords(coords | {"score": list(_SCORES)})
     tested, elsewhere = (found.isel(ground=i).to_dataset("score") for i in (0, 1))
@@ -85,16 +100,18 @@ def compare_methods(
     if site.any():
         table = table.merge(_renamed(elsewhere.mean("split"), "site_{}"))
         table = table.merge(_renamed(elsewhere.std("split", ddof=1), "site_{}_std"))
-        table.attrs["held_out_site"] = str(study.sites[site][0])
+        table.attrs["held_out_site"] = str(dataset.sites[site][0])
     misses = [
-        np.abs(study.labels[s.test] - np.nanmean(study.labels[s.training | s.validation], 0))
+        np.abs(dataset.labels[s.test] - np.nanmean(dataset.labels[s.training | s.validation], 0))
         for s in splits
     ]
     table["baseline_mae"] = "target", np.nanmean(np.concatenate(misses), 0)
-    table["rope"] = "target", ROPE * np.nanstd(study.labels[~site], 0, ddof=1)
-    table.coords["units"] = "target", [units or "" for units in study.units.values()]
+    table["rope"] = "target", ROPE * np.nanstd(dataset.labels[~site], 0, ddof=1)
+    table.coords["units"] = "target", [units or "" for units in dataset.units.values()]
     about = f"{REPEATS} times {FOLDS} spatially stratified folds of {np.count_nonzero(~site)} plots"
-    attrs = {"xchm_table": "methods", "split": about} | ({SIMULATED: 1} if study.simulated else {})
+    attrs = {"xchm_table": "methods", "split": about} | (
+        {SIMULATED: 1} if dataset.simulated else {}
+    )
     return _with_tests(table).assign_attrs(attrs)
 
 
@@ -102,18 +119,22 @@ def _renamed(table: xr.Dataset, pattern: str) -> xr.Dataset:
     return table.rename({name: pattern.format(name) for name in table})
 
 
-def _held_out(study: Study, hold_out: str | int | bool) -> np.ndarray:
-    names = sorted(set(study.sites.tolist()), key=lambda name: (len(name), name))
+def _held_out(dataset: PlotDataset, hold_out: str | int | bool) -> np.ndarray:
+    names = sorted(set(dataset.sites.tolist()), key=lambda name: (len(name), name))
     if hold_out is False or (hold_out is True and len(names) == 1):
-        return np.zeros(len(study.sites), bool)
+        return np.zeros(len(dataset.sites), bool)
     name = names[-1] if hold_out is True else str(hold_out)
     if name not in names:
         raise XchmError(f"hold_out= takes one of the sites {names}, or False; got {hold_out!r}.")
-    return study.sites == name
+    return dataset.sites == name
 
 
 def _scores(
-    study: Study, target: int, estimates: np.ndarray, splits: Sequence[Split], site: np.ndarray
+    dataset: PlotDataset,
+    target: int,
+    estimates: np.ndarray,
+    splits: Sequence[PlotSplit],
+    site: np.ndarray,
 ) -> list[list[list[float]]]:
     """(split, test plots or site, score). Intervals come from the repeat's other test plots."""
     found = []
@@ -121,9 +142,10 @@ def _scores(
         first, others = number - number % FOLDS, np.full(len(site), np.nan)
         for fold in set(range(first, first + FOLDS)) - {number}:
             others[splits[fold].test] = estimates[fold, splits[fold].test]
-        bars = calibrated(study, target, others)
+        bars = calibrated(dataset, target, others)
         parts = (
-            scored(bars, estimates[number, p], study.labels[p, target]) for p in (split.test, site)
+            scored(bars, estimates[number, p], dataset.labels[p, target])
+            for p in (split.test, site)
         )
         found.append([[part[name] for name in _SCORES] for part in parts])
     return found

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from xchm.drone.orthophoto import Lens, Photo
-from xchm.errors import LabelError, some, warn
+from xchm.drone.orthophoto import Orthophoto, ResampledOrthophoto
+from xchm.errors import LabelError, list_some, warn
 from xchm.reference import columns
-from xchm.reference.labels import Reading
-from xchm.reference.point_tables import Survey
+from xchm.reference.labels import LabelOptions
+from xchm.reference.point_tables import PointTable
 from xchm.reference.points import on_grid, pixel_positions
-from xchm.reference.quantities import Gauge
+from xchm.reference.quantities import UnitConverter
 from xchm.reference.spreadsheets import is_missing
 
 MOST_PLOTS, MOST_TARGETS = 2000, 12  # Their forests then fit in a model file.
@@ -52,10 +52,12 @@ def read_plots(
     wanted, units = _variables(targets), units or {}
     if not isinstance(units, Mapping) or units.keys() - wanted.keys():
         raise LabelError(f"units= maps some of {list(wanted)} to units; got {units!r}.")
-    survey = Survey.open(source, Reading(crs=crs, layer=layer))
+    survey = PointTable.open(source, LabelOptions(crs=crs, layer=layer))
     # A sward's canopy_height is measured in centimetres, and is mapped in them.
     readings = {
-        columns.named_column(survey.others, column): Reading(name, units.get(name), as_stated=True)
+        columns.named_column(survey.others, column): LabelOptions(
+            name, units.get(name), as_stated=True
+        )
         for name, column in wanted.items()
     }
     if len(readings) < len(wanted):
@@ -63,22 +65,22 @@ def read_plots(
     shapes, found = survey.shapes(readings)
     crs = survey.crs_of(*shapely.get_coordinates(shapes).T)
     table, gauges = pd.DataFrame(), {}
-    for reading, (values, stated) in zip(readings.values(), found, strict=True):
-        gauge = gauges[reading.target] = Gauge.of(stated, reading, crs)
-        table[reading.target] = gauge(gauge.without_codes(values))
+    for label_options, (values, stated) in zip(readings.values(), found, strict=True):
+        converter = gauges[label_options.target] = UnitConverter.of(stated, label_options, crs)
+        table[label_options.target] = converter(converter.without_codes(values))
     measured, names = table.notna().any(axis=1).to_numpy(), _names(survey)
     placed = np.isfinite(shapely.bounds(shapes)).all(1)
     # Under the last plot, a number with neither a position nor a name is a total.
     below = ~np.logical_or.accumulate(placed[::-1])[::-1] & placed.any()
     nameless = True if (ids := survey.ids) is None else ids.map(is_missing).to_numpy(bool)
     if (totals := measured & below & nameless).any():
-        warn(f"These rows are left out as totals: {some(survey.table.index[totals])}.")
+        warn(f"These rows are left out as totals: {list_some(survey.table.index[totals])}.")
         measured = measured & ~totals
     if measured.sum() > MOST_PLOTS:
         raise LabelError(f"There are {measured.sum():,} plots. Select at most {MOST_PLOTS:,}.")
     if (unplaced := measured & ~placed).any():
         raise LabelError(
-            f"No position is given for {some(names[unplaced])}. Add it, or delete the row."
+            f"No position is given for {list_some(names[unplaced])}. Add it, or delete the row."
         )
     sites = None
     if site_column is not None:
@@ -124,14 +126,14 @@ def _texts(column: pd.Series) -> np.ndarray:
     return np.array([str(cell).strip().removesuffix(".0") for cell in column])
 
 
-def _names(survey: Survey) -> np.ndarray:
+def _names(survey: PointTable) -> np.ndarray:
     if (ids := survey.ids) is not None:
         return np.array([f"plot {text}" for text in _texts(ids)])
     return np.array([f"row {number}" for number in survey.table.index])
 
 
 @dataclass(frozen=True, eq=False)
-class Places:
+class PlotPositions:
     """Squares: each one's orthophoto, and its centre's row and column in the model's pixels."""
 
     photos: np.ndarray
@@ -140,36 +142,38 @@ class Places:
     def __len__(self) -> int:
         return len(self.photos)
 
-    def __getitem__(self, chosen: Any) -> Places:
-        return Places(self.photos[chosen], self.centres[chosen])
+    def __getitem__(self, chosen: Any) -> PlotPositions:
+        return PlotPositions(self.photos[chosen], self.centres[chosen])
 
-    def overlap(self, others: Places, lenses: Sequence[Lens], reach: float) -> np.ndarray:
+    def overlap(
+        self, others: PlotPositions, orthophotos: Sequence[ResampledOrthophoto], reach: float
+    ) -> np.ndarray:
         """Which lie within ``reach`` pixels of any of the others, seen in whichever orthophoto."""
         from scipy.spatial import KDTree
 
         near = np.zeros(len(self), bool)
         for own in np.unique(self.photos):
-            tree = KDTree(others.seen_in(own, lenses))
+            tree = KDTree(others.seen_in(own, orthophotos))
             near[self.photos == own] = (
                 tree.query(self.centres[self.photos == own], p=np.inf)[0] < reach
             )
         return near
 
-    def seen_in(self, photo: int, lenses: Sequence[Lens]) -> np.ndarray:
-        centres, target = self.centres.copy(), lenses[photo]
+    def seen_in(self, photo: int, orthophotos: Sequence[ResampledOrthophoto]) -> np.ndarray:
+        centres, target = self.centres.copy(), orthophotos[photo]
         for other in set(self.photos.tolist()) - {photo}:
-            grid, theirs = lenses[other].photo.grid, self.photos == other
-            rows, columns = (centres[theirs] * lenses[other].ratios).T
+            grid, theirs = orthophotos[other].photo.grid, self.photos == other
+            rows, columns = (centres[theirs] * orthophotos[other].ratios).T
             x, y = grid.transform @ (columns, rows)
             centres[theirs] = _locate(x, y, grid.crs, target.photo) / target.ratios
         return centres
 
 
-def _locate(x: np.ndarray, y: np.ndarray, crs: Any, photo: Photo) -> np.ndarray:
+def _locate(x: np.ndarray, y: np.ndarray, crs: Any, photo: Orthophoto) -> np.ndarray:
     return np.stack(pixel_positions(x, y, crs, photo.grid), -1)
 
 
-def plot_size(plots: Plots, photo: Photo) -> float:
+def plot_size(plots: Plots, photo: Orthophoto) -> float:
     """The side of a square as large as the typical polygon, in metres."""
     import shapely
 
@@ -188,31 +192,33 @@ def plot_size(plots: Plots, photo: Photo) -> float:
 
 
 def place(
-    plots: Plots, lenses: Sequence[Lens], side: int, skip_outside: bool
-) -> tuple[np.ndarray, Places, np.ndarray]:
+    plots: Plots, orthophotos: Sequence[ResampledOrthophoto], side: int, skip_outside: bool
+) -> tuple[np.ndarray, PlotPositions, np.ndarray]:
     """Which plots are kept, their places and their tiles. The fullest view of each is taken."""
     import shapely
 
     x, y = shapely.get_coordinates(shapely.centroid(plots.shapes)).T
-    found = Places(np.zeros(len(x), int), np.zeros((len(x), 2)))
-    tiles = np.zeros((len(x), len(lenses[0].bands), side, side), np.float32)
+    found = PlotPositions(np.zeros(len(x), int), np.zeros((len(x), 2)))
+    tiles = np.zeros((len(x), len(orthophotos[0].bands), side, side), np.float32)
     seen, swapped = np.zeros(len(x)), np.zeros(len(x), bool)
-    for number, lens in enumerate(lenses):
-        photo = lens.photo
+    for number, resampled in enumerate(orthophotos):
+        photo = resampled.photo
         swapped |= on_grid(*pixel_positions(y, x, plots.crs, photo.grid), photo.grid)
         centres = _locate(x, y, plots.crs, photo)
         for plot in np.flatnonzero(on_grid(centres[:, 0], centres[:, 1], photo.grid) & (seen < 1)):
-            tile = lens.tile(centre := centres[plot] / lens.ratios, side)
+            tile = resampled.tile(centre := centres[plot] / resampled.ratios, side)
             if (share := np.isfinite(tile[0]).mean()) > seen[plot]:
                 seen[plot], tiles[plot] = share, tile
                 found.photos[plot], found.centres[plot] = number, centre
     kept = seen >= _LEAST_SEEN
     if (turned := swapped & ~kept).any():
         raise LabelError(
-            f"The coordinates of {some(plots.names[turned])} look swapped. Exchange them."
+            f"The coordinates of {list_some(plots.names[turned])} look swapped. Exchange them."
         )
     if not kept.all():
-        problem = f"Outside the orthophoto, or mostly on its nodata: {some(plots.names[~kept])}."
+        problem = (
+            f"Outside the orthophoto, or mostly on its nodata: {list_some(plots.names[~kept])}."
+        )
         if not kept.any():
             raise LabelError(
                 f"{problem} The plots span {shapely.total_bounds(plots.shapes).tolist()}, and "

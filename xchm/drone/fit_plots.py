@@ -9,8 +9,15 @@ import numpy as np
 from xchm.core.validation import check_keywords
 from xchm.core.windows import Window
 from xchm.drone.field_plots import Targets
-from xchm.drone.methods import Settings, check_method, learn_all, make_learner
-from xchm.drone.plot_dataset import FOLDS, Split, Study, deal, open_study, rotate
+from xchm.drone.methods import PlotSettings, check_method, learn_all, make_learner
+from xchm.drone.plot_dataset import (
+    FOLDS,
+    PlotDataset,
+    PlotSplit,
+    assign_folds,
+    cross_validation_splits,
+    open_plot_dataset,
+)
 from xchm.drone.plot_model import PIXELS_A_CELL, PlotModel, map_grid
 from xchm.model.footprint import Footprint, Region
 from xchm.model.spec import SPLIT, PlotSpec, PlotTarget
@@ -19,8 +26,8 @@ from xchm.uncertainty.calibration import calibrate, fit_spread
 from xchm.uncertainty.correlogram import fit_correlation
 from xchm.uncertainty.metrics import scores
 
-_SETTINGS = {field.name for field in fields(Settings)}
-_READING = set(list(signature(open_study).parameters)[4:])
+_SETTINGS = {field.name for field in fields(PlotSettings)}
+_READING = set(list(signature(open_plot_dataset).parameters)[4:])
 KEYWORDS = frozenset(_SETTINGS | _READING)
 
 _APART = 10**8
@@ -80,71 +87,76 @@ def fit_plots(
     from xchm.drone.features import plant_levels
 
     check_method(method)
-    study, settings = prepare_study(ortho, plots, targets, size, keywords)
-    everything = np.ones(len(study.places), bool)
-    folds = deal(study, everything, np.random.default_rng(settings.seed))
-    splits = [*rotate(study, folds), Split(folds > 0, folds == 0, ~everything)]
-    learn, estimates = make_learner(method, study, settings), np.empty_like(study.labels)
-    for split, fitted in zip(splits, learn_all(method, learn, study, splits), strict=True):
-        estimates[split.test] = np.maximum(fitted.estimates[split.test], study.floors)
+    dataset, settings = prepare_study(ortho, plots, targets, size, keywords)
+    everything = np.ones(len(dataset.places), bool)
+    folds = assign_folds(dataset, everything, np.random.default_rng(settings.seed))
+    splits = [
+        *cross_validation_splits(dataset, folds),
+        PlotSplit(folds > 0, folds == 0, ~everything),
+    ]
+    learn, estimates = make_learner(method, dataset, settings), np.empty_like(dataset.labels)
+    for split, fitted in zip(splits, learn_all(method, learn, dataset, splits), strict=True):
+        estimates[split.test] = np.maximum(fitted.estimates[split.test], dataset.floors)
 
-    found = tuple(calibrated(study, i, column) for i, column in enumerate(estimates.T))
+    found = tuple(calibrated(dataset, i, column) for i, column in enumerate(estimates.T))
     scores = {
-        f"{target.name}, {SPLIT}": _cross_scores(study, i, estimates[:, i], folds)
+        f"{target.name}, {SPLIT}": _cross_scores(dataset, i, estimates[:, i], folds)
         for i, target in enumerate(found)
     }
-    colours, lens = np.nanmean(study.tiles, (2, 3)).astype(float), study.lenses[0]
+    colours, resampled = np.nanmean(dataset.tiles, (2, 3)).astype(float), dataset.orthophotos[0]
     margin = np.ptp(colours, axis=0) / 2
     spec = PlotSpec(
         method=method,
-        bands=study.bands,  # type: ignore[arg-type]
-        size=study.size,
-        side=study.side,
-        white=lens.white,
-        brightness=lens.photo.brightness,
-        levels=plant_levels(study.tiles, study.bands),  # type: ignore[arg-type]
+        bands=dataset.bands,  # type: ignore[arg-type]
+        size=dataset.size,
+        side=dataset.side,
+        white=resampled.white,
+        brightness=resampled.photo.brightness,
+        levels=plant_levels(dataset.tiles, dataset.bands),  # type: ignore[arg-type]
         familiar=tuple(
             zip((colours.min(0) - margin).tolist(), (colours.max(0) + margin).tolist(), strict=True)
         ),
         targets=found,
-        simulated=study.simulated,
+        simulated=dataset.simulated,
         scores=scores,
         training={"seed": int(settings.seed), "plots": len(folds), **fitted.chosen},
-        trained_on=_footprint(study),
+        trained_on=_footprint(dataset),
     )
     return PlotModel(spec, fitted.weights)
 
 
 def prepare_study(
     ortho: Any, plots: Any, targets: Targets, size: float | None, keywords: dict[str, Any]
-) -> tuple[Study, Settings]:
+) -> tuple[PlotDataset, PlotSettings]:
     check_keywords(keywords, KEYWORDS)
-    settings, reading = (
+    settings, label_options = (
         {k: v for k, v in keywords.items() if k in own} for own in (_SETTINGS, _READING)
     )
-    checked = Settings(**settings)
-    return open_study(ortho, plots, targets, size, **reading), checked
+    checked = PlotSettings(**settings)
+    return open_plot_dataset(ortho, plots, targets, size, **label_options), checked
 
 
 def _cross_scores(
-    study: Study, target: int, estimates: np.ndarray, folds: np.ndarray
+    dataset: PlotDataset, target: int, estimates: np.ndarray, folds: np.ndarray
 ) -> dict[str, float]:
     """Each fold's intervals come from the other folds' errors. A file's JSON can't hold NaN."""
-    labels = study.labels[:, target]
-    overall, inside = scored(calibrated(study, target, estimates), estimates, labels), 0.0
+    labels = dataset.labels[:, target]
+    overall, inside = scored(calibrated(dataset, target, estimates), estimates, labels), 0.0
     for own in (folds == fold for fold in range(FOLDS)):
-        bars = calibrated(study, target, np.where(own, np.nan, estimates))
+        bars = calibrated(dataset, target, np.where(own, np.nan, estimates))
         part = scored(bars, estimates[own], labels[own])
         inside += np.nan_to_num(part["coverage_90"] * part["plots"])
     overall["coverage_90"] = inside / overall["plots"]
     return {name: float(np.nan_to_num(value)) for name, value in overall.items()}
 
 
-def _footprint(study: Study) -> Footprint:
+def _footprint(dataset: PlotDataset) -> Footprint:
     regions, reach = [], PIXELS_A_CELL
-    for number, lens in enumerate(study.lenses):
+    for number, resampled in enumerate(dataset.orthophotos):
         masks: list[tuple[Window, np.ndarray]] = []
-        for centre in study.places.centres[study.places.photos == number] * 2 * reach / study.side:
+        for centre in (
+            dataset.places.centres[dataset.places.photos == number] * 2 * reach / dataset.side
+        ):
             rows, columns = (slice(max(round(at - reach), 0), round(at + reach)) for at in centre)
             masks.append(
                 (
@@ -153,23 +165,23 @@ def _footprint(study: Study) -> Footprint:
                 )
             )
         if masks:
-            regions.append(Region.of(map_grid(lens, study.side), "", masks))
+            regions.append(Region.of(map_grid(resampled, dataset.side), "", masks))
     return Footprint(tuple(regions))
 
 
-def calibrated(study: Study, target: int, estimates: np.ndarray) -> PlotTarget:
+def calibrated(dataset: PlotDataset, target: int, estimates: np.ndarray) -> PlotTarget:
     """From each plot's held-out estimate, or NaN."""
-    labels, (name, units) = study.labels[:, target], list(study.units.items())[target]
+    labels, (name, units) = dataset.labels[:, target], list(dataset.units.items())[target]
     known = np.flatnonzero(np.isfinite(estimates + labels))
-    estimates, labels, places = estimates[known], labels[known], study.places[known]
+    estimates, labels, places = estimates[known], labels[known], dataset.places[known]
     spread = fit_spread(estimates, labels - estimates)
     calibration = calibrate(np.stack([estimates, spread(estimates), labels]), known)
-    cells = np.rint(places.centres / (study.side / 2)) + _APART * places.photos[:, None]
+    cells = np.rint(places.centres / (dataset.side / 2)) + _APART * places.photos[:, None]
     blocks = np.lexsort(cells.T).argsort() // _PLOTS_A_BLOCK
     errors = (labels - estimates) / np.sqrt(calibration(spread(estimates)))
-    correlation = fit_correlation(errors, np.column_stack([blocks, cells]), study.size / 2)
-    floored = bool(study.floors[target] == 0)
-    ceiling = 100.0 if units == "%" and np.nanmax(study.labels[:, target]) <= 100 else None
+    correlation = fit_correlation(errors, np.column_stack([blocks, cells]), dataset.size / 2)
+    floored = bool(dataset.floors[target] == 0)
+    ceiling = 100.0 if units == "%" and np.nanmax(dataset.labels[:, target]) <= 100 else None
     return PlotTarget(name, units, floored, spread, calibration, correlation, ceiling)
 
 

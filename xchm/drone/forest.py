@@ -12,8 +12,8 @@ from dask.system import CPU_COUNT
 from sklearn.ensemble import RandomForestRegressor
 
 from xchm.drone.features import Features, plant_levels
-from xchm.drone.methods import Fitted, Settings, quarters
-from xchm.drone.plot_dataset import Split, Study
+from xchm.drone.methods import Fitted, PlotSettings, quarters
+from xchm.drone.plot_dataset import PlotDataset, PlotSplit
 
 Array = np.ndarray
 _PARTS = "roots", "children", "features", "values"
@@ -85,18 +85,18 @@ class Forests:
 
 
 class ForestLearner:
-    def __init__(self, study: Study, settings: Settings) -> None:
-        self.study, self.seed = study, settings.seed
-        features = Features(study.bands, study.side, plant_levels(study.tiles, study.bands))
+    def __init__(self, dataset: PlotDataset, settings: PlotSettings) -> None:
+        self.dataset, self.seed = dataset, settings.seed
+        features = Features(dataset.bands, dataset.side, plant_levels(dataset.tiles, dataset.bands))
         with ThreadPoolExecutor(CPU_COUNT) as pool:
-            sums = [list(pool.map(features.sums, part)) for part in quarters(study.tiles)]
+            sums = [list(pool.map(features.sums, part)) for part in quarters(dataset.tiles)]
         self.features = features.finish(np.sum(sums, 0))
 
-    def __call__(self, split: Split) -> Fitted:
+    def __call__(self, split: PlotSplit) -> Fitted:
         """Trees leave out their own validation plots, so both parts serve to train and to tune."""
         weights, estimates, chosen = dict[str, np.ndarray](), [], {}
         for number, (name, labels) in enumerate(
-            zip(self.study.units, self.study.labels.T, strict=True)
+            zip(self.dataset.units, self.dataset.labels.T, strict=True)
         ):
             known = (split.training | split.validation) & np.isfinite(labels)
             trees, chosen[name] = tuned_forest(self.features[known], labels[known], self.seed)

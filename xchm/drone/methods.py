@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_limits
 
 from xchm.core.display import progress_bar
 from xchm.core.validation import check_choice, check_range
-from xchm.drone.plot_dataset import FOLDS, Split, Study
+from xchm.drone.plot_dataset import FOLDS, PlotDataset, PlotSplit
 from xchm.networks.registry import PLOT_METHODS
 
 _SMALL = 96
@@ -43,7 +43,7 @@ def estimate(predictor: PlotPredictor, tiles: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Settings:
+class PlotSettings:
     """Keywords of `fit_plots`, which documents them."""
 
     seed: int = 0
@@ -68,8 +68,8 @@ class Fitted(NamedTuple):
     chosen: dict[str, Any]
 
 
-class Learner(Protocol):
-    def __call__(self, split: Split) -> Fitted:
+class PlotLearner(Protocol):
+    def __call__(self, split: PlotSplit) -> Fitted:
         """It must not look at the labels of any plot but the training and validation ones."""
 
 
@@ -77,22 +77,22 @@ def check_method(method: str) -> None:
     check_choice("method", method, PLOT_METHODS)
 
 
-def make_learner(method: str, study: Study, settings: Settings) -> Learner:
+def make_learner(method: str, dataset: PlotDataset, settings: PlotSettings) -> PlotLearner:
     """Each method is imported when chosen: the forest needs no PyTorch."""
     kind = resolve_name(f"xchm.drone.{_LEARNERS[method]}")
     if method == "forest":
-        return kind(study, settings)
+        return kind(dataset, settings)
 
     from xchm.engines.devices import choose_device, with_fallback
 
     if (device := choose_device(settings.device)).type == "cpu":
-        return kind(study, replace(settings, device="cpu"))
+        return kind(dataset, replace(settings, device="cpu"))
 
     @cached({}, condition=Condition())
-    def on(chosen: object) -> Learner:
-        return kind(study, replace(settings, device=str(chosen)))
+    def on(chosen: object) -> PlotLearner:
+        return kind(dataset, replace(settings, device=str(chosen)))
 
-    def learn(split: Split) -> Fitted:
+    def learn(split: PlotSplit) -> Fitted:
         return with_fallback(device, lambda chosen: on(chosen)(split), _has_estimates)
 
     with_fallback(device, on, bool)  # A learner that can't be made is refused now.
@@ -104,14 +104,14 @@ def _has_estimates(fitted: Fitted) -> bool:
 
 
 def learn_all(
-    method: str, learn: Learner, study: Study, splits: Sequence[Split]
+    method: str, learn: PlotLearner, dataset: PlotDataset, splits: Sequence[PlotSplit]
 ) -> Iterator[Fitted]:
     """Small tiles don't fill a team of threads, so their splits take a core each."""
     from dask.system import CPU_COUNT
 
-    side_by_side = method != "forest" and study.side <= _SMALL
+    side_by_side = method != "forest" and dataset.side <= _SMALL
 
-    def fit(split: Split) -> Fitted:
+    def fit(split: PlotSplit) -> Fitted:
         if not side_by_side:
             return learn(split)
         from xchm.engines.devices import one_thread

@@ -12,7 +12,7 @@ import numpy as np
 import xarray as xr
 
 from xchm.core.files import public_name, user_path
-from xchm.core.georeference import located
+from xchm.core.georeference import require_grid
 from xchm.core.grid import Grid, pixel_metres
 from xchm.core.parallel import small_gdal_cache
 from xchm.core.raster_files import FileMask, file_mask
@@ -97,7 +97,7 @@ def best_set(names: Sequence[Sequence[str | None]], files: Sequence[str]) -> tup
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Photo:
+class Orthophoto:
     """``layer`` is (band, y, x), north up. ``full`` is the number that means white."""
 
     layer: xr.Variable
@@ -149,13 +149,13 @@ class Photo:
         return values
 
 
-def open_photo(source: Any, bands: Sequence[str] | None) -> Photo:
+def open_orthophoto(source: Any, bands: Sequence[str] | None) -> Orthophoto:
     image = _open(source) if isinstance(source, str | os.PathLike) else source
     if not isinstance(image, xr.DataArray | xr.Dataset):
         raise CubeError(f"An orthophoto is a path or an xarray object; got {type(image).__name__}.")
     name = public_name(image.encoding.get("source", "the orthophoto"))
     simulated = bool(image.attrs.get(SIMULATED))
-    image, grid, _ = located(image, "orthophoto", CubeError)
+    image, grid, _ = require_grid(image, "orthophoto", CubeError)
     mask = file_mask(image, grid)
     if isinstance(image, xr.Dataset):
         image = _stacked(image)
@@ -171,7 +171,7 @@ def open_photo(source: Any, bands: Sequence[str] | None) -> Photo:
     nodata = tags.get("_FillValue", tags.get("nodata"))
     nodata = None if nodata is None or np.isnan(nodata) else float(nodata)
     names = name_bands(image, bands, name)
-    photo = Photo(image.variable, grid, names, name, nodata, simulated, mask)
+    photo = Orthophoto(image.variable, grid, names, name, nodata, simulated, mask)
     return _with_scale(photo, np.dtype(tags.get("rasterio_dtype", image.dtype)), bands is not None)
 
 
@@ -200,7 +200,7 @@ def _open(path: str | os.PathLike[str]) -> Any:
         ) from None
 
 
-def _with_scale(photo: Photo, stored: np.dtype, named: bool) -> Photo:
+def _with_scale(photo: Orthophoto, stored: np.dtype, named: bool) -> Orthophoto:
     sample = _sample(photo)
     if "alpha" in photo.names and not named:
         # GDAL calls the fourth band of any 8-bit file alpha, unless it is told otherwise.
@@ -215,7 +215,7 @@ def _with_scale(photo: Photo, stored: np.dtype, named: bool) -> Photo:
     return replace(photo, full=float(full), brightness=top / full)
 
 
-def _sample(photo: Photo) -> np.ndarray:
+def _sample(photo: Orthophoto) -> np.ndarray:
     """(band, pixel) from a few windows that hold imagery."""
     axes = (
         np.unique(np.linspace(0, max(n - _SAMPLE_SIDE, 0), _SAMPLE_PLACES, dtype=int))
@@ -235,7 +235,7 @@ def _sample(photo: Photo) -> np.ndarray:
     return np.concatenate(found, 1).astype(np.float64)
 
 
-def check_plot_size(photo: Photo, metres: float) -> None:
+def check_plot_size(photo: Orthophoto, metres: float) -> None:
     if (pixels := metres / photo.metres.min()) > _WIDEST_PLOT:
         raise CubeError(
             f"A plot of {metres:g} m is {pixels:,.0f} px wide in {photo.name}, over the limit of "
@@ -243,7 +243,7 @@ def check_plot_size(photo: Photo, metres: float) -> None:
         )
 
 
-def check_brightness(photo: Photo, brightness: float, other: str) -> None:
+def check_brightness(photo: Orthophoto, brightness: float, other: str) -> None:
     """So large a difference is one of scale, as between 12 and 16 bits, and not of light."""
     if photo.full == 255 and brightness >= DIM:
         return  # Eight bits leave no doubt, and a small area may just be dark.
@@ -255,10 +255,10 @@ def check_brightness(photo: Photo, brightness: float, other: str) -> None:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Lens:
+class ResampledOrthophoto:
     """``pixel`` is in metres, and ``white`` is the share of full scale that becomes 1."""
 
-    photo: Photo
+    photo: Orthophoto
     bands: Sequence[str]
     pixel: float
     white: float

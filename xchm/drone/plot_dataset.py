@@ -9,8 +9,15 @@ import numpy as np
 from cachetools import LRUCache, cachedmethod
 
 from xchm.core.validation import check_range
-from xchm.drone.field_plots import Places, Targets, place, plot_size, read_plots
-from xchm.drone.orthophoto import DIM, Lens, best_set, check_brightness, check_plot_size, open_photo
+from xchm.drone.field_plots import PlotPositions, Targets, place, plot_size, read_plots
+from xchm.drone.orthophoto import (
+    DIM,
+    ResampledOrthophoto,
+    best_set,
+    check_brightness,
+    check_plot_size,
+    open_orthophoto,
+)
 from xchm.errors import CubeError, LabelError
 from xchm.model.spec import SIDES, SIZES
 
@@ -28,12 +35,12 @@ _TRIES = 4  # Places tried for each tile wanted: a flight seldom fills its recta
 
 
 @dataclass(frozen=True, eq=False)
-class Study:
+class PlotDataset:
     """``labels`` are (plot, target), with NaN for gaps. ``sites`` are names."""
 
-    lenses: Sequence[Lens]
+    orthophotos: Sequence[ResampledOrthophoto]
     size: float
-    places: Places
+    places: PlotPositions
     tiles: np.ndarray
     labels: np.ndarray
     units: dict[str, str | None]
@@ -45,7 +52,7 @@ class Study:
 
     @property
     def bands(self) -> tuple[str, ...]:
-        return tuple(self.lenses[0].bands)
+        return tuple(self.orthophotos[0].bands)
 
     @property
     def floors(self) -> np.ndarray:
@@ -53,7 +60,7 @@ class Study:
 
     @property
     def simulated(self) -> bool:
-        return any(lens.photo.simulated for lens in self.lenses)
+        return any(resampled.photo.simulated for resampled in self.orthophotos)
 
     def check_labels(self, chosen: np.ndarray) -> None:
         for name, values in zip(self.units, self.labels[chosen].T, strict=True):
@@ -65,7 +72,7 @@ class Study:
                 )
 
 
-def open_study(
+def open_plot_dataset(
     orthophotos: Any,
     plots: Any,
     targets: Targets,
@@ -77,9 +84,9 @@ def open_study(
     layer: str | None = None,
     site_column: str | None = None,
     skip_outside: bool = False,
-) -> Study:
+) -> PlotDataset:
     listed = orthophotos if isinstance(orthophotos, list | tuple) else [orthophotos]
-    if not (photos := [open_photo(source, bands) for source in listed]):
+    if not (photos := [open_orthophoto(source, bands) for source in listed]):
         raise CubeError("The list of orthophotos is empty. Check the pattern that made it.")
     used = best_set([photo.names for photo in photos], [photo.name for photo in photos])
     table = read_plots(plots, targets, units=units, crs=crs, layer=layer, site_column=site_column)
@@ -99,16 +106,18 @@ def open_study(
         check_brightness(photo, brightness, photos[0].name)
         check_plot_size(photo, size)
     white = 1.0 if brightness >= DIM else 1.25 * brightness
-    lenses = [Lens(photo, used, size / side, white) for photo in photos]
+    orthophotos = [ResampledOrthophoto(photo, used, size / side, white) for photo in photos]
 
-    kept, places, tiles = place(table, lenses, side, skip_outside)
+    kept, places, tiles = place(table, orthophotos, side, skip_outside)
     sites = (places.photos + 1).astype(str) if table.sites is None else table.sites[kept]
-    study = Study(lenses, size, places, tiles, table.values.to_numpy()[kept], table.units, sites)
-    study.check_labels(np.ones(len(places), bool))
-    return study
+    dataset = PlotDataset(
+        orthophotos, size, places, tiles, table.values.to_numpy()[kept], table.units, sites
+    )
+    dataset.check_labels(np.ones(len(places), bool))
+    return dataset
 
 
-class Split(NamedTuple):
+class PlotSplit(NamedTuple):
     """Masks over the plots."""
 
     training: np.ndarray
@@ -127,52 +136,62 @@ def _in_order(centres: np.ndarray, chosen: np.ndarray) -> np.ndarray:
     return np.concatenate([_in_order(centres, half) for half in halves])
 
 
-def deal(study: Study, chosen: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+def assign_folds(
+    dataset: PlotDataset, chosen: np.ndarray, generator: np.random.Generator
+) -> np.ndarray:
     """Each plot's fold, or -1. Plots with the same gaps are dealt together, to spread those too."""
-    photos, gaps = study.places.photos, np.isnan(study.labels).dot(2 ** np.arange(len(study.units)))
+    photos, gaps = (
+        dataset.places.photos,
+        np.isnan(dataset.labels).dot(2 ** np.arange(len(dataset.units))),
+    )
     groups = sorted(set(zip(gaps[chosen], photos[chosen], strict=True)))
     members = (np.flatnonzero(chosen & (gaps == g) & (photos == p)) for g, p in groups)
-    order = np.concatenate([_in_order(study.places.centres, plots) for plots in members])
+    order = np.concatenate([_in_order(dataset.places.centres, plots) for plots in members])
     cards = [generator.permutation(FOLDS) for _ in range(0, len(order), FOLDS)]
     folds = np.full(len(chosen), -1)
     folds[order] = np.concatenate(cards)[: len(order)]
     return folds
 
 
-def apart(study: Study, learning: np.ndarray, validation: np.ndarray, test: np.ndarray) -> Split:
+def split_without_overlap(
+    dataset: PlotDataset, learning: np.ndarray, validation: np.ndarray, test: np.ndarray
+) -> PlotSplit:
     """Without the plots that share ground with a test plot."""
-    learning = learning & ~study.places.overlap(
-        study.places[test], study.lenses, _SHARED * study.side
+    learning = learning & ~dataset.places.overlap(
+        dataset.places[test], dataset.orthophotos, _SHARED * dataset.side
     )
-    split = Split(learning & ~validation, learning & validation, test)
-    if np.isfinite(study.labels[split.training]).sum(0).min() < 3 or not split.validation.any():
+    split = PlotSplit(learning & ~validation, learning & validation, test)
+    if np.isfinite(dataset.labels[split.training]).sum(0).min() < 3 or not split.validation.any():
         raise LabelError(
-            f"Squares of {study.size:g} m around the plots overlap so much that none can be "
+            f"Squares of {dataset.size:g} m around the plots overlap so much that none can be "
             "tested apart. Pass a smaller size=, or plots that lie further apart."
         )
     return split
 
 
-def rotate(study: Study, folds: np.ndarray) -> Iterator[Split]:
+def cross_validation_splits(dataset: PlotDataset, folds: np.ndarray) -> Iterator[PlotSplit]:
     """Three fifths to train on, one to validate and one to test, as in the paper."""
     for fold in range(FOLDS):
-        yield apart(study, folds >= 0, folds == (fold + 1) % FOLDS, folds == fold)
+        yield split_without_overlap(dataset, folds >= 0, folds == (fold + 1) % FOLDS, folds == fold)
 
 
 class Unlabelled:
-    def __init__(self, study: Study, most: int, generator: np.random.Generator) -> None:
-        self.study, self._lock = study, Lock()
+    def __init__(self, dataset: PlotDataset, most: int, generator: np.random.Generator) -> None:
+        self.dataset, self._lock = dataset, Lock()
         self._kept: LRUCache[object, np.ndarray] = LRUCache(_KEPT_BYTES, lambda tile: tile.nbytes)
-        step = study.side // 2
+        step = dataset.side // 2
         counts = np.array(
-            [lens.photo.grid.shape / lens.ratios // step - 1 for lens in study.lenses]
+            [
+                resampled.photo.grid.shape / resampled.ratios // step - 1
+                for resampled in dataset.orthophotos
+            ]
         )
         counts = counts.clip(min=0).astype(int)
         ends = counts.prod(1).cumsum()
         drawn = generator.choice(ends[-1], min(_TRIES * most, ends[-1]), replace=False)
         photos = np.searchsorted(ends, drawn, "right")
         cells = np.divmod(ends[photos] - 1 - drawn, counts[photos, 1])
-        self._all, usable = Places(photos, (np.stack(cells, 1) + 1.0) * step), list[int]()
+        self._all, usable = PlotPositions(photos, (np.stack(cells, 1) + 1.0) * step), list[int]()
         for number in range(len(drawn)):
             if len(usable) < most and np.isfinite(self.read([number])).mean() >= _LEAST_SEEN:
                 usable.append(number)
@@ -183,19 +202,19 @@ class Unlabelled:
 
     @cachedmethod(lambda self: self._kept, lock=lambda self: self._lock)
     def _tile(self, number: int) -> np.ndarray:
-        lens = self.study.lenses[self._all.photos[number]]
-        return lens.tile(self._all.centres[number], self.study.side)
+        resampled = self.dataset.orthophotos[self._all.photos[number]]
+        return resampled.tile(self._all.centres[number], self.dataset.side)
 
-    def allowed(self, split: Split) -> np.ndarray:
+    def allowed(self, split: PlotSplit) -> np.ndarray:
         """Those that overlap no plot but the training ones, in orthophotos that have such plots.
 
         Where few tiles touch any plot, all of these go, so that every split has the same.
         """
-        study, places = self.study, self._all[self.numbers]
-        ours = np.isin(places.photos, study.places.photos[split.training])
+        dataset, places = self.dataset, self._all[self.numbers]
+        ours = np.isin(places.photos, dataset.places.photos[split.training])
         clear, clear_of_all = (
-            ours & ~places.overlap(plots, study.lenses, study.side)
-            for plots in (study.places[~split.training], study.places)
+            ours & ~places.overlap(plots, dataset.orthophotos, dataset.side)
+            for plots in (dataset.places[~split.training], dataset.places)
         )
         if not clear.any():
             raise CubeError(

@@ -18,7 +18,12 @@ import xarray as xr
 from xchm.core.display import render
 from xchm.core.grid import Frame, Grid
 from xchm.core.windows import Window, spans
-from xchm.drone.orthophoto import Lens, check_brightness, check_plot_size, open_photo
+from xchm.drone.orthophoto import (
+    ResampledOrthophoto,
+    check_brightness,
+    check_plot_size,
+    open_orthophoto,
+)
 from xchm.errors import CubeError, ModelError
 from xchm.mapping.attributes import (
     _FLAG,
@@ -31,7 +36,7 @@ from xchm.mapping.attributes import (
 )
 from xchm.mapping.edits import origin_attrs, with_checksum
 from xchm.mapping.graph import TILE_TASK, pick_layers, tile_shape
-from xchm.mapping.scheduling import borrowed
+from xchm.mapping.scheduling import assign_device
 from xchm.model.model import MISFIT, Model
 from xchm.model.spec import SPLIT, PlotSpec
 
@@ -95,8 +100,8 @@ class PlotModel(Model):
         return "\n".join(lines)
 
 
-def map_grid(lens: Lens, side: int) -> Grid:
-    grid, steps = lens.photo.grid, lens.ratios * side / 2 / PIXELS_A_CELL
+def map_grid(resampled: ResampledOrthophoto, side: int) -> Grid:
+    grid, steps = resampled.photo.grid, resampled.ratios * side / 2 / PIXELS_A_CELL
     rows, columns = np.maximum(np.rint(grid.shape / steps), 1).astype(int).tolist()
     west, _, _, north = grid.bounds
     assert grid.crs is not None
@@ -111,21 +116,21 @@ def map_ortho(
     from dask.highlevelgraph import HighLevelGraph
     from dask.task_spec import DataNode, Task, TaskRef
 
-    spec, photo = model.spec, open_photo(data, bands)
+    spec, photo = model.spec, open_orthophoto(data, bands)
     if spec.simulated and not photo.simulated:
         raise CubeError(
             "The model was trained on simulated data, and would map a real orthophoto wrongly. "
             "Fit a model on real plots with fit_plots."
         )
-    lens = Lens(photo, spec.bands, spec.size / spec.side, spec.white)
+    resampled = ResampledOrthophoto(photo, spec.bands, spec.size / spec.side, spec.white)
     check_brightness(photo, spec.brightness, "the model's imagery")
     check_plot_size(photo, spec.size)
-    grid = map_grid(lens, spec.side)
-    cells = int(np.clip(_TILE_PIXELS / (lens.ratios.max() * spec.side / 2), 4, _MOST_CELLS))
+    grid = map_grid(resampled, spec.side)
+    cells = int(np.clip(_TILE_PIXELS / (resampled.ratios.max() * spec.side / 2), 4, _MOST_CELLS))
     shape = tile_shape(grid.shape, chunks, cells * PIXELS_A_CELL)
     token = f"{tokenize(photo.token(), model, shape)}-{tokenize(device)}"
     name, shared = f"{TILE_TASK}-{token}", f"xchm-ortho-{token}"
-    tasks: dict[Any, Any] = {shared: DataNode(shared, (lens, model))}
+    tasks: dict[Any, Any] = {shared: DataNode(shared, (resampled, model))}
     axes = [spans(size, step) for size, step in zip(grid.shape, shape, strict=True)]
     for (i, rows), (j, columns) in product(*map(enumerate, axes)):
         tasks[name, i, j] = Task((name, i, j), _map_tile, TaskRef(shared), (rows, columns), device)
@@ -140,21 +145,23 @@ def _predictor(model: PlotModel, device: str) -> Any:
     return model.predictor(device)
 
 
-def _map_tile(shared: tuple[Lens, PlotModel], window: Window, device: str | None) -> np.ndarray:
+def _map_tile(
+    shared: tuple[ResampledOrthophoto, PlotModel], window: Window, device: str | None
+) -> np.ndarray:
     """Each target's estimate and variance, and the flag."""
-    lens, model = shared
+    resampled, model = shared
     spec = model.spec
     corners = [range(s.start // PIXELS_A_CELL, (s.stop - 1) // PIXELS_A_CELL + 2) for s in window]
 
     def slide(chosen: object) -> tuple[np.ndarray, np.ndarray]:
-        return _slide(lens, model, _predictor(model, str(chosen)), *corners)
+        return _slide(resampled, model, _predictor(model, str(chosen)), *corners)
 
     if spec.method == "forest":
         nodes, seen = slide("cpu")
     else:
         from xchm.engines.devices import choose_device, with_fallback
 
-        with borrowed(device) as name:
+        with assign_device(device) as name:
             nodes, seen = with_fallback(choose_device(name), slide, _has_estimates)
     inner = tuple(
         slice(s.start % PIXELS_A_CELL, s.start % PIXELS_A_CELL + s.stop - s.start) for s in window
@@ -174,7 +181,7 @@ def _has_estimates(slid: tuple[np.ndarray, np.ndarray]) -> bool:
 
 
 def _slide(
-    lens: Lens, model: PlotModel, predictor: Any, rows: range, columns: range
+    resampled: ResampledOrthophoto, model: PlotModel, predictor: Any, rows: range, columns: range
 ) -> tuple[np.ndarray, np.ndarray]:
     """(target or flag, row, column) at these corners, and which map pixels between have imagery."""
     spec, half = model.spec, model.spec.side // 2
@@ -183,7 +190,7 @@ def _slide(
     probes = ((np.arange(PIXELS_A_CELL) + 0.5) * half / PIXELS_A_CELL).astype(int)
     seen, above = [], None
     for row in range(rows.start - 1, rows.stop):
-        strip = lens.read(
+        strip = resampled.read(
             (row * half, (columns.start - 1) * half), (half, (len(columns) + 1) * half)
         )
         cells = strip.reshape(len(strip), half, -1, half).transpose(2, 0, 1, 3)
@@ -233,8 +240,8 @@ def describe_plots(
     for target in spec.targets:
         variance = f"{target.name}_variance" if several else "variance"
         about |= _target_attrs(target, variance, [variance, "unfamiliar"])
-        reading = {"target": target.name}
-        record = ErrorRecord(target.calibration, target.correlation, spec.trained_on, reading)
+        label_options = {"target": target.name}
+        record = ErrorRecord(target.calibration, target.correlation, spec.trained_on, label_options)
         for key, value in record.to_attrs().items():
             attrs[f"{target.name}.{key}" if several and key != FOOTPRINT else key] = value
     variables = _variables(("y", "x"), layers, about | {"unfamiliar": _FLAG})

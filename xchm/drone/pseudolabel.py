@@ -13,8 +13,8 @@ from torch import nn
 
 from xchm.core.remote import redact
 from xchm.drone import regressors
-from xchm.drone.methods import Fitted, Settings
-from xchm.drone.plot_dataset import Split, Study, Unlabelled
+from xchm.drone.methods import Fitted, PlotSettings
+from xchm.drone.plot_dataset import PlotDataset, PlotSplit, Unlabelled
 from xchm.drone.regressors import BACKBONE, BATCH, EMBEDDER, Examples, image_network, require
 from xchm.engines.devices import exclusive
 from xchm.errors import ModelError
@@ -32,37 +32,40 @@ Generator = np.random.Generator
 
 
 class PseudolabelLearner:
-    def __init__(self, study: Study, settings: Settings) -> None:
-        self.study, self.settings = study, settings
+    def __init__(self, dataset: PlotDataset, settings: PlotSettings) -> None:
+        self.dataset, self.settings = dataset, settings
         with regressors.seeded(settings.seed):
             embedder, trunk = (
-                _pretrained(n, len(study.bands), settings.pretrained) for n in (EMBEDDER, BACKBONE)
+                _pretrained(n, len(dataset.bands), settings.pretrained)
+                for n in (EMBEDDER, BACKBONE)
             )
-        self.start = regressors.new_regressor("pseudolabel", study, settings, trunk)
+        self.start = regressors.new_regressor("pseudolabel", dataset, settings, trunk)
         self.unlabelled = Unlabelled(
-            study, settings.unlabelled or _TILES, np.random.default_rng(settings.seed)
+            dataset, settings.unlabelled or _TILES, np.random.default_rng(settings.seed)
         )
         embedder = nn.Sequential(embedder, nn.AdaptiveAvgPool2d(1), nn.Flatten()).eval()
         embedder.to(self.start.limits.device)
         with exclusive(self.start.limits.device):
-            self.plots = self.start.through(embedder, study.tiles).cpu().numpy()
+            self.plots = self.start.through(embedder, dataset.tiles).cpu().numpy()
             self.others: dict[int, np.ndarray] = {}
             for start in range(0, len(numbers := self.unlabelled.numbers), BATCH):
                 some = numbers[start : start + BATCH]
                 features = self.start.through(embedder, self.unlabelled.read(some)).cpu().numpy()
                 self.others |= zip(some.tolist(), features, strict=True)
 
-    def __call__(self, split: Split) -> Fitted:
-        study, settings, generator = (
-            self.study,
+    def __call__(self, split: PlotSplit) -> Fitted:
+        dataset, settings, generator = (
+            self.dataset,
             self.settings,
             np.random.default_rng(self.settings.seed),
         )
         numbers, own = self.unlabelled.allowed(split), np.flatnonzero(split.training)
         others = np.array([self.others[number] for number in numbers])
-        lent = pseudo_labels(self.plots[own], study.labels[own], others, settings.trials, generator)
+        lent = pseudo_labels(
+            self.plots[own], dataset.labels[own], others, settings.trials, generator
+        )
         numbers, lent = numbers[kept := capped(lent, generator)], lent[kept]
-        labels = np.concatenate([study.labels[own], lent])
+        labels = np.concatenate([dataset.labels[own], lent])
         chances = np.append(
             np.full(len(own), _PLOTS_SHARE / len(own)), (1 - _PLOTS_SHARE) * balance(lent)
         )
@@ -71,7 +74,7 @@ class PseudolabelLearner:
         def tiles(drawn: np.ndarray) -> np.ndarray:
             return np.stack(
                 [
-                    study.tiles[own[i]]
+                    dataset.tiles[own[i]]
                     if i < len(own)
                     else self.unlabelled.read([numbers[i - len(own)]])[0]
                     for i in drawn
@@ -79,8 +82,8 @@ class PseudolabelLearner:
             )
 
         network = copy.deepcopy(self.start)
-        regressors.set_limits(network, study, split)
-        held = study.tiles[split.validation], study.labels[split.validation]
+        regressors.set_limits(network, dataset, split)
+        held = dataset.tiles[split.validation], dataset.labels[split.validation]
         with exclusive(network.limits.device):
             some = generator.choice(len(labels), min(len(labels), _HEAD_EXAMPLES), False, chances)
             maps = torch.cat(
@@ -104,7 +107,7 @@ class PseudolabelLearner:
                 settings.max_steps or -(-_EPOCHS * len(labels) // BATCH),
                 settings.seed,
             )
-        return regressors.finished(network, study, chosen | {"pseudo_labels": len(lent)})
+        return regressors.finished(network, dataset, chosen | {"pseudo_labels": len(lent)})
 
 
 def _pretrained(name: str, bands: int, folder: Any) -> nn.Module:
@@ -143,7 +146,7 @@ def pseudo_labels(
         points = np.concatenate([labelled[chosen], batch])
         tried = [_embed(points, labels[chosen] / spread, generator) for _ in range(trials)]
         ranks = rankdata([trial[1:] for trial in tried], axis=0).sum(1)
-        found.append(lend(tried[ranks.argmin()][0], labels[chosen]))
+        found.append(propagate(tried[ranks.argmin()][0], labels[chosen]))
     return np.concatenate(found)[: len(unlabelled)]
 
 
@@ -171,7 +174,7 @@ def _near(plane: Array) -> Array:
     return np.where(distances < distances.min(1).mean(), distances, np.inf)
 
 
-def lend(plane: Array, labels: Array) -> Array:
+def propagate(plane: Array, labels: Array) -> Array:
     """The labelled points come first. The others get their near ones' mean, by inverse distance."""
     weights = 1 / (_near(plane)[len(labels) :, : len(labels)] + 1e-9)
     totals = weights @ np.isfinite(labels)

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from xchm.drone.methods import Fitted, Settings, estimate
-from xchm.drone.plot_dataset import Split, Study, Unlabelled
+from xchm.drone.methods import Fitted, PlotSettings, estimate
+from xchm.drone.plot_dataset import PlotDataset, PlotSplit, Unlabelled
 from xchm.engines.devices import choose_device, exclusive
 from xchm.errors import ModelError
 
@@ -148,18 +148,18 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def new_regressor(
-    method: str, study: Study, settings: Settings, trunk: nn.Module | None
+    method: str, dataset: PlotDataset, settings: PlotSettings, trunk: nn.Module | None
 ) -> Regressor:
     with seeded(settings.seed):
-        network = Regressor(method, len(study.bands), len(study.units), trunk)
-    moments = [moment(study.tiles, (0, 2, 3)) for moment in (np.nanmean, np.nanstd)]
+        network = Regressor(method, len(dataset.bands), len(dataset.units), trunk)
+    moments = [moment(dataset.tiles, (0, 2, 3)) for moment in (np.nanmean, np.nanstd)]
     network.scaling[:, :, 0, 0] = torch.tensor(np.array(moments)).clamp(min=1e-4)
     return network.to(choose_device(settings.device))
 
 
-def set_limits(network: Regressor, study: Study, split: Split) -> None:
+def set_limits(network: Regressor, dataset: PlotDataset, split: PlotSplit) -> None:
     """The paper's 100 × sigmoid can't hold biomass, so each target gets its own range."""
-    low, high = (edge(study.labels[split.training], 0) for edge in (np.nanmin, np.nanmax))
+    low, high = (edge(dataset.labels[split.training], 0) for edge in (np.nanmin, np.nanmax))
     margin = _MARGIN * (high - low) + 1e-6
     network.limits[:] = torch.tensor(np.array([low - margin, high + margin]))
 
@@ -215,7 +215,7 @@ def _error(outputs: Tensor, labels: Tensor, power: int) -> Tensor:
 
 
 def tune_head(
-    network: Regressor, examples: Examples, validation: Examples, settings: Settings
+    network: Regressor, examples: Examples, validation: Examples, settings: PlotSettings
 ) -> dict[str, Any]:
     """Try each optimiser, rate and loss on the trunk's feature maps, and keep the best head."""
     steps, heads = min(settings.max_steps or _HEAD_STEPS, _HEAD_STEPS), []
@@ -233,34 +233,34 @@ def on_maps(network: Regressor, tiles: np.ndarray, labels: np.ndarray) -> Exampl
     return Examples(lambda drawn: maps[drawn], labels)
 
 
-def finished(network: Regressor, study: Study, chosen: dict[str, Any]) -> Fitted:
-    return Fitted(network.weights(), estimate(network, study.tiles), chosen)
+def finished(network: Regressor, dataset: PlotDataset, chosen: dict[str, Any]) -> Fitted:
+    return Fitted(network.weights(), estimate(network, dataset.tiles), chosen)
 
 
 class AutoencoderLearner:
-    def __init__(self, study: Study, settings: Settings) -> None:
-        self.study, self.settings = study, settings
-        self.start = new_regressor("autoencoder", study, settings, None)
+    def __init__(self, dataset: PlotDataset, settings: PlotSettings) -> None:
+        self.dataset, self.settings = dataset, settings
+        self.start = new_regressor("autoencoder", dataset, settings, None)
         generator = np.random.default_rng(settings.seed)
-        self.unlabelled = Unlabelled(study, settings.unlabelled or _TILES, generator)
+        self.unlabelled = Unlabelled(dataset, settings.unlabelled or _TILES, generator)
         self._pretrained: dict[bytes, Regressor] = {}
 
-    def __call__(self, split: Split) -> Fitted:
-        study, numbers = self.study, self.unlabelled.allowed(split)
+    def __call__(self, split: PlotSplit) -> Fitted:
+        dataset, numbers = self.dataset, self.unlabelled.allowed(split)
         with exclusive(self.start.limits.device):
             if numbers.tobytes() not in self._pretrained:
                 self._pretrained[numbers.tobytes()] = self._pretrain(numbers)
             network = copy.deepcopy(self._pretrained[numbers.tobytes()])
-            set_limits(network, study, split)
-            parts = (on_maps(network, study.tiles[p], study.labels[p]) for p in split[:2])
+            set_limits(network, dataset, split)
+            parts = (on_maps(network, dataset.tiles[p], dataset.labels[p]) for p in split[:2])
             chosen = tune_head(network, next(parts), next(parts), self.settings)
-        return finished(network, study, chosen | {"unlabelled": len(numbers)})
+        return finished(network, dataset, chosen | {"unlabelled": len(numbers)})
 
     @torch.enable_grad()
     def _pretrain(self, numbers: np.ndarray) -> Regressor:
         network, settings = copy.deepcopy(self.start), self.settings
         with seeded(settings.seed):
-            both = nn.Sequential(network.trunk, decoder(len(self.study.bands))).to(
+            both = nn.Sequential(network.trunk, decoder(len(self.dataset.bands))).to(
                 network.limits.device
             )
         optimiser, steps = torch.optim.Adam(both.parameters(), _RATE), settings.max_steps or _STEPS

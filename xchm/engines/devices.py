@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from xchm.core.parallel import shared
+from xchm.core.parallel import shared_setting
 from xchm.errors import XchmError, warn
 
 CPU = torch.device("cpu")
@@ -142,14 +142,14 @@ def _unrounded(*operations: Any) -> Iterator[None]:
         yield
 
 
-@shared
+@shared_setting
 def true_float32() -> AbstractContextManager[Any]:
     """Keep the CPU from rounding, which a user may have allowed for other work."""
     mkldnn: Any = torch.backends.mkldnn
     return _unrounded(mkldnn.conv, mkldnn.matmul)
 
 
-@shared
+@shared_setting
 @contextmanager
 def _strict_cudnn() -> Iterator[None]:
     """By default cuDNN rounds float32 operands to ten bits, and sums gradients in any order."""

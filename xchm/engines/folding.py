@@ -2,7 +2,7 @@
 
 No activation lies between the two 3×3 convolutions, so they equal one 5×5 on the bands. At
 the image's edge they don't: the network pads its *features* with zeros, whereas the folded
-kernel sees a ring of features computed from the padded image. `Ring.edges` takes that ring
+kernel sees a ring of features computed from the padded image. `EdgeCorrection` takes that ring
 out again.
 """
 
@@ -25,7 +25,7 @@ Place = tuple[int | None, int | None]
 _RING = [place for place in product(_OPPOSITE, _OPPOSITE) if place != (None, None)]
 
 
-class Folded:
+class FoldedGates:
     """A network's gate weights in folded form. Gradients flow back to the network."""
 
     def __init__(self, network: ConvLSTM) -> None:
@@ -36,7 +36,7 @@ class Folded:
         self._parts = from_features, features.weight, features.bias
         self.kernel, bias = self._fold(None, None)
         self.bias = bias + network.gates.bias
-        self.ring = Ring({place: self._fold(*place) for place in _RING})
+        self.ring = EdgeCorrection({place: self._fold(*place) for place in _RING})
 
     def _fold(self, row: int | None, column: int | None) -> tuple[Tensor, Tensor]:
         """Kernel and bias of the path through the ring beyond this row and column."""
@@ -46,14 +46,14 @@ class Folded:
         return F.conv_transpose2d(gates, features[:, :, rows, columns]), gates.sum((2, 3)) @ bias
 
 
-class Ring:
+class EdgeCorrection:
     """The kernels and biases of the paths through the ring's four sides and four corners."""
 
     def __init__(self, paths: dict[Place, tuple[Tensor, Tensor]]) -> None:
         self._paths = paths
 
     @classmethod
-    def joined(cls, rings: Sequence[Ring]) -> Ring:
+    def joined(cls, rings: Sequence[EdgeCorrection]) -> EdgeCorrection:
         """One whose gates are those of all the rings in turn."""
 
         def join(place: Place, part: int) -> Tensor:

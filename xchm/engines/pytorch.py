@@ -28,7 +28,7 @@ _SMALLEST_SIDE = 32
 _MOST_PIXELS = 2**22  # The kernels count within one image in 32 bits.
 
 
-class Plain:
+class TorchEngine:
     """Convolutions in float16 with a float32 state and head, or all in true float32."""
 
     def __init__(
@@ -61,7 +61,7 @@ def summed_forward(network: Network, images: Tensor, valid: Tensor, days: Tensor
     return network.read_out((terms.unflatten(0, valid.shape[:2]) * valid[:, :, None]).sum(1))
 
 
-class Engine(Protocol):
+class DeviceEngine(Protocol):
     """An ensemble on tensors that are already on its device."""
 
     @property
@@ -72,8 +72,8 @@ class Engine(Protocol):
     def __call__(self, pixels: Tensor, days: Tensor, keep: Window) -> Tensor: ...
 
 
-class Feeder:
-    def __init__(self, engine: Engine, device: torch.device) -> None:
+class TileRunner:
+    def __init__(self, engine: DeviceEngine, device: torch.device) -> None:
         self.engine, self.device = engine, device
         self._places = threading.Semaphore(_UNDER_WAY)
         self._uploads = torch.cuda.Stream(device) if device.type == "cuda" else None

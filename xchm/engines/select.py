@@ -17,7 +17,7 @@ from torch import Tensor
 
 from xchm.core.windows import Window
 from xchm.engines.devices import CPU, exclusive, one_thread, true_float32, with_fallback
-from xchm.engines.pytorch import Engine, Feeder, Plain, summed_forward
+from xchm.engines.pytorch import DeviceEngine, TileRunner, TorchEngine, summed_forward
 from xchm.errors import warn
 from xchm.networks.attention import Attention
 from xchm.networks.base import Network
@@ -49,16 +49,16 @@ def build_ensemble(
             from xchm.engines.cpu.pooling import AttentionEnsemble
 
             return AttentionEnsemble(networks, scaling)
-        return Feeder(Plain(networks, scaling, device, half=False), device)
+        return TileRunner(TorchEngine(networks, scaling, device, half=False), device)
 
 
 def gpu_ensemble(
     networks: Sequence[Any], scaling: Scaling, device: torch.device, half: bool
-) -> Feeder:
+) -> TileRunner:
     fused = half and not isinstance(networks[0], Mean) and runs_triton(device)
     with one_thread(), exclusive(device):
-        engine = fused_engine if fused else partial(Plain, half=half)
-        return Feeder(engine(networks, scaling, device), device)
+        engine = fused_engine if fused else partial(TorchEngine, half=half)
+        return TileRunner(engine(networks, scaling, device), device)
 
 
 class GuardedEnsemble:
@@ -89,7 +89,7 @@ class GuardedEnsemble:
             return self._ensembles[device]
 
 
-def fused_engine(networks: Sequence[Any], scaling: Scaling, device: torch.device) -> Engine:
+def fused_engine(networks: Sequence[Any], scaling: Scaling, device: torch.device) -> DeviceEngine:
     from xchm.engines.cuda.fused_attention import FusedAttention
     from xchm.engines.cuda.fused_convlstm import FusedConvLSTM
 
@@ -103,7 +103,7 @@ def rounding_ensembles(networks: Sequence[Any], scaling: Scaling) -> list[Ensemb
         from xchm.engines.cpu.recurrence import ROUNDING_ENGINES, ConvLSTMEnsemble
 
         return [ConvLSTMEnsemble(networks, scaling, kind) for kind in ROUNDING_ENGINES]
-    return [Feeder(Plain(networks, scaling, CPU, half=True), CPU)]
+    return [TileRunner(TorchEngine(networks, scaling, CPU, half=True), CPU)]
 
 
 def trainable(network: Network) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
@@ -111,9 +111,9 @@ def trainable(network: Network) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     device = network.output.weight.device
     if isinstance(network, ConvLSTM):
         if device.type == "cpu":
-            from xchm.engines.cpu.recurrence import Trainer
+            from xchm.engines.cpu.recurrence import WinogradForward
 
-            return Trainer(network)
+            return WinogradForward(network)
         if runs_triton(device):
             from xchm.engines.cuda.fused_convlstm import fused_forward
 

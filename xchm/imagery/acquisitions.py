@@ -50,7 +50,7 @@ _DATATAKE_GAP = np.timedelta64(1, "h")
 
 
 @dataclass(frozen=True)
-class Record:
+class ItemMetadata:
     """One item's facts. ``offset`` is in its files; ``declared`` is what its assets claim.
 
     ``false_flag`` marks an item of Earth Search whose ``boa_offset_applied`` is false.
@@ -82,7 +82,7 @@ class Record:
         return (self.baseline or 0) % 99
 
 
-def read_record(properties: Mapping[str, Any], scaling: Any, earth_search: bool) -> Record:
+def read_record(properties: Mapping[str, Any], scaling: Any, earth_search: bool) -> ItemMetadata:
     facts = {
         field: next((properties[key] for key in keys if _is_given(properties.get(key))), None)
         for field, keys in _FIELDS.items()
@@ -125,7 +125,7 @@ def read_record(properties: Mapping[str, Any], scaling: Any, earth_search: bool)
         declared = round(-scaling.get("offset", 0) / scaling["scale"])
     elif earth_search and baseline is not None:
         declared = OFFSET if baseline >= 4 else 0  # stackstac drops what items disagree on.
-    return Record(
+    return ItemMetadata(
         id=name,
         level=f"L{level[1]}" if level else None,
         baseline=baseline,
@@ -155,7 +155,7 @@ def _read_coords(band: xr.DataArray, *names: str) -> dict[str, list[Any]]:
     return {name: np.broadcast_to(v, band.sizes["time"]).tolist() for name, v in values.items()}
 
 
-def records_from_cube(band: xr.DataArray, attrs: Mapping[str, Any]) -> list[list[Record]]:
+def records_from_cube(band: xr.DataArray, attrs: Mapping[str, Any]) -> list[list[ItemMetadata]]:
     """One record a step."""
     steps = band.sizes["time"]
     coords = _read_coords(band, *(key for keys in _FIELDS.values() for key in keys), "raster:bands")
@@ -165,7 +165,7 @@ def records_from_cube(band: xr.DataArray, attrs: Mapping[str, Any]) -> list[list
     return [[read_record(row, scaling, earth_search)] for row in rows]
 
 
-def records_from_items(band: xr.DataArray, items: Any) -> list[list[Record]]:
+def records_from_items(band: xr.DataArray, items: Any) -> list[list[ItemMetadata]]:
     """The items behind each step: by id if the cube has ids, else by time."""
     parsed = [read_item(item) for item in _each_item(items)]
     times = band["time"].values
@@ -193,7 +193,7 @@ def _each_item(items: Any) -> Iterable[Any]:
     return items if isinstance(items, Iterable) and not isinstance(items, str) else [items]
 
 
-def read_item(item: Any) -> tuple[np.datetime64, Record]:
+def read_item(item: Any) -> tuple[np.datetime64, ItemMetadata]:
     try:
         content = item if isinstance(item, Mapping) else item.to_dict(transform_hrefs=False)
         properties = {**content["properties"], "id": content["id"]}
@@ -213,7 +213,7 @@ def read_item(item: Any) -> tuple[np.datetime64, Record]:
 
 
 @dataclass(frozen=True)
-class Pass:
+class Acquisition:
     """``steps`` index the cube's time axis; the first lies on top and the rest fill its holes."""
 
     time: np.datetime64
@@ -221,7 +221,9 @@ class Pass:
     cloud_cover: float
 
 
-def merge_passes(times: np.ndarray, records: Sequence[Sequence[Record]]) -> list[Pass]:
+def merge_acquisitions(
+    times: np.ndarray, records: Sequence[Sequence[ItemMetadata]]
+) -> list[Acquisition]:
     datatakes = [found[0].datatake for found in records]
     if not all(datatakes):
         datatakes = [""] * len(times)
@@ -236,12 +238,14 @@ def merge_passes(times: np.ndarray, records: Sequence[Sequence[Record]]) -> list
     def newness(step: int) -> tuple[float, str, str]:
         return max((r.recency, r.generated, r.id) for r in records[step])
 
-    passes = []
+    acquisitions = []
     for steps in groups:
         covers = [r.cloud_cover for i in steps for r in records[i] if not np.isnan(r.cloud_cover)]
         order = tuple(sorted(steps, key=newness, reverse=True))
-        passes.append(Pass(times[steps[0]], order, float(np.mean(covers)) if covers else np.nan))
-    return sorted(passes, key=lambda found: found.time)
+        acquisitions.append(
+            Acquisition(times[steps[0]], order, float(np.mean(covers)) if covers else np.nan)
+        )
+    return sorted(acquisitions, key=lambda found: found.time)
 
 
 def read_metadata(coords: Mapping[str, xr.Variable]) -> dict[str, np.ndarray]:

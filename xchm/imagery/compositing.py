@@ -10,7 +10,7 @@ from numba.extending import register_jitable
 
 from xchm.core.jit import kernel
 from xchm.imagery import radiometry as rules
-from xchm.imagery.radiometry import Coding
+from xchm.imagery.radiometry import Radiometry
 
 # Numba's cache follows this file alone: after changing these rules, touch it.
 _is_missing, _is_ordinary, _sample_stride = map(
@@ -24,9 +24,9 @@ _TAKEN_AS_THEY_ARE = tuple(map(np.dtype, ("uint16", "int16", "float32", "float64
 def fill_slot(
     filled: np.ndarray,
     bands: Sequence[str],
-    passes: Sequence[tuple[int, ...]],
+    acquisitions: Sequence[tuple[int, ...]],
     read: Callable[[str, int], np.ndarray],
-    coding: Coding | None,
+    radiometry: Radiometry | None,
     wanted: Any = True,
 ) -> np.ndarray:
     """Write each wanted pixel's best observation into int16 zeros (band, y, x).
@@ -37,26 +37,32 @@ def fill_slot(
     """
     found = np.full(filled.shape[1:], np.where(wanted, np.uint8(0), np.uint8(_CLOSED)))
     lit, holes = np.zeros_like(found), int(np.count_nonzero(found == 0))
-    for steps in passes:
+    for steps in acquisitions:
         valid = holes
         for i, band in enumerate(bands):
             awaited, valid = valid, 0
             for step in steps:
                 if valid < awaited:
-                    valid += _lay(read(band, step), coding, band, step, filled[i], found, lit, i)
+                    valid += _lay(
+                        read(band, step), radiometry, band, step, filled[i], found, lit, i
+                    )
         holes = _compiled(_settle, _any_rows(np.int16, 3), _MASK, _MASK)(filled, found, lit)
     return filled
 
 
-def _lay(values: np.ndarray, coding: Coding | None, band: str, step: int, *state: Any) -> int:
-    terms = np.array(coding.terms(values.dtype, band, step) if coding else (1, 0, np.nan, 0, 0))
+def _lay(
+    values: np.ndarray, radiometry: Radiometry | None, band: str, step: int, *state: Any
+) -> int:
+    terms = np.array(
+        radiometry.terms(values.dtype, band, step) if radiometry else (1, 0, np.nan, 0, 0)
+    )
     usable = values if values.dtype in _TAKEN_AS_THEY_ARE else values.astype(np.float64)
     # Twice as many fit in a vector, and they are exact where nothing is scaled.
-    if terms[0] == 1 and (usable.itemsize == 2 or (usable.itemsize == 4 and not coding)):
+    if terms[0] == 1 and (usable.itemsize == 2 or (usable.itemsize == 4 and not radiometry)):
         terms = terms.astype(np.float32)
-    laid, odd = _layer_for(usable.dtype, terms.dtype)(usable, terms, bool(coding), *state)
-    if odd and coding:
-        coding.decode(values, band, step)  # It refuses values that can't be right.
+    laid, odd = _layer_for(usable.dtype, terms.dtype)(usable, terms, bool(radiometry), *state)
+    if odd and radiometry:
+        radiometry.decode(values, band, step)  # It refuses values that can't be right.
     return laid
 
 
@@ -93,7 +99,7 @@ def _lay_band(
 ) -> tuple[int, bool]:
     """Give the band to the pixels that have ``found`` just those before it, and count them.
 
-    Also say whether the median of `Coding.decode`'s sample may be out of the ordinary.
+    Also say whether the median of `Radiometry.decode`'s sample may be out of the ordinary.
     """
     gain, undo, nodata, least, offset = terms[0], terms[1], terms[2], terms[3], terms[4]
     real, stride, one = terms.dtype.type, _sample_stride(values.shape), np.float32(1)

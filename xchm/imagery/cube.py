@@ -13,13 +13,13 @@ from xchm.core.grid import MOST_STRETCH, Grid, stretch
 from xchm.core.validation import LANDSCAPE, SIMULATED
 from xchm.errors import CubeError
 from xchm.imagery.acquisitions import (
-    Pass,
-    Record,
-    merge_passes,
+    Acquisition,
+    ItemMetadata,
+    merge_acquisitions,
     records_from_cube,
     records_from_items,
 )
-from xchm.imagery.radiometry import Coding, settle_coding
+from xchm.imagery.radiometry import Radiometry, infer_radiometry
 from xchm.imagery.sentinel2 import BANDS, find_layers, looks_like_landsat
 
 # A scalar coordinate that marks a prepared cube: it outlives operations that drop attributes.
@@ -40,8 +40,8 @@ class Cube:
     """``layers`` hold the user's own values as (time, y, x), north up; ``flips`` undoes that."""
 
     layers: Mapping[str, xr.Variable]
-    coding: Coding
-    passes: Sequence[Pass]
+    radiometry: Radiometry
+    acquisitions: Sequence[Acquisition]
     grid: Grid
     flips: dict[str, slice]
     level: str
@@ -61,7 +61,7 @@ class Cube:
         return bool(np.isclose(self.resolution, metres, rtol=0.03))
 
 
-def inspect(
+def inspect_cube(
     data: xr.Dataset | xr.DataArray, items: Any = None, offset: Any = None, level: str | None = None
 ) -> Cube:
     """Check everything that can be checked, reading at most a small sample of pixels."""
@@ -79,7 +79,7 @@ def inspect(
     records = records_from_cube(first, attrs) if items is None else records_from_items(first, items)
     every = [record for step in records for record in step]
     _check_mission(layers, grid, every, attrs)
-    level = settle_level(level, every, attrs, layers)
+    level = infer_level(level, every, attrs, layers)
     from_stackstac = "epsg" in first.coords or "id" in first.coords
     origin = "prepared" if MARK in data.coords else "stackstac" if from_stackstac else None
     times = first["time"].values
@@ -89,8 +89,8 @@ def inspect(
     }
     return Cube(
         layers=layers,
-        coding=settle_coding(layers, times, records, offset, origin),
-        passes=merge_passes(times, records),
+        radiometry=infer_radiometry(layers, times, records, offset, origin),
+        acquisitions=merge_acquisitions(times, records),
         grid=grid,
         flips=flips,
         level=level,
@@ -100,7 +100,7 @@ def inspect(
 
 
 def _check_mission(
-    layers: Collection[str], grid: Grid, records: Sequence[Record], attrs: Mapping[str, Any]
+    layers: Collection[str], grid: Grid, records: Sequence[ItemMetadata], attrs: Mapping[str, Any]
 ) -> None:
     stated = "sentinel" in str(attrs.get("platform")).lower() or "processing_level" in attrs
     if stated or "SCL" in layers or any(record.level for record in records):
@@ -170,9 +170,9 @@ def _as_series(found: Mapping[str, xr.DataArray]) -> dict[str, xr.Variable]:
     return layers
 
 
-def settle_level(
+def infer_level(
     level: str | None,
-    records: Sequence[Record],
+    records: Sequence[ItemMetadata],
     attrs: Mapping[str, Any],
     layers: Collection[str],
 ) -> str:

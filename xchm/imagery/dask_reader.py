@@ -19,23 +19,25 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
 
 from xchm.core.windows import TILE, Window, cuts, window_shape
-from xchm.imagery.radiometry import Coding
-from xchm.imagery.slots import Recipe
+from xchm.imagery.radiometry import Radiometry
+from xchm.imagery.slots import SlotPlan
 
 _THREADS = 4
 _MOST_TASKS_A_CHUNK = 50  # With more, a chunk depends on distant ones, as on a mean of all pixels.
 _WHOLE = slice(None), slice(None)
 
 
-class Packer:
-    def __init__(self, recipe: Recipe, coding: Coding, sources: Sequence[da.Array]) -> None:
-        self._recipe, self._coding = recipe, coding
+class DaskTileReader:
+    def __init__(
+        self, recipe: SlotPlan, radiometry: Radiometry, sources: Sequence[da.Array]
+    ) -> None:
+        self._recipe, self._coding = recipe, radiometry
         self._names = [source.name for source in sources]
         self._graph: Any = HighLevelGraph.merge(*(source.dask for source in sources))
         self._times, *self._edges = (np.cumsum([0, *sizes]) for sizes in sources[0].chunks)
         self._chunk_of = np.repeat(np.arange(len(self._times) - 1), np.diff(self._times)).tolist()
 
-    def without_graph(self) -> Packer:
+    def without_graph(self) -> DaskTileReader:
         bare = copy(self)
         bare._graph = None
         return bare
@@ -77,11 +79,11 @@ class Packer:
                 if key not in graph:
                     blocks = self._blocks(period, slot, place)
                     graph[key] = Task(
-                        key, Packer._pack, TaskRef(me), period, slot, _WHOLE, None, blocks
+                        key, DaskTileReader._pack, TaskRef(me), period, slot, _WHOLE, None, blocks
                     )
                 places.append((slot, part, destination))
                 packed.append(TaskRef(key))
-        return Task(None, partial, Packer._assemble, TaskRef(me), places, List(*packed))
+        return Task(None, partial, DaskTileReader._assemble, TaskRef(me), places, List(*packed))
 
     def _pieces(self, window: Window) -> list[tuple[tuple[int, int], Window, Window]]:
         """Each chunk under the window, the part of that chunk, and the part of the window."""
@@ -89,8 +91,8 @@ class Packer:
         return [((r[0], c[0]), (r[1], c[1]), (r[2], c[2])) for r, c in product(rows, columns)]
 
     def _time_chunks(self, period: int, slot: int) -> list[int]:
-        passes = self._recipe.rankings[period][slot]
-        return sorted({self._chunk_of[step] for steps in passes for step in steps})
+        acquisitions = self._recipe.rankings[period][slot]
+        return sorted({self._chunk_of[step] for steps in acquisitions for step in steps})
 
     def _blocks(self, period: int, slot: int, place: tuple[int, int]) -> List:
         keys = product(self._names, self._time_chunks(period, slot))

@@ -14,7 +14,7 @@ import numpy as np
 import xarray as xr
 
 if TYPE_CHECKING:
-    from xchm.imagery.stac.archive import Layer
+    from xchm.imagery.stac.archive import ArchiveLayer
 
 
 STAC_PREFIX = "xchm-stac-"
@@ -30,7 +30,7 @@ def _original(layer: xr.Variable, prefix: str) -> Any:
     return layer.data.dask.layers.get(key, {}).get(key)
 
 
-def stac_layer(layer: xr.Variable) -> Layer | None:
+def stac_layer(layer: xr.Variable) -> ArchiveLayer | None:
     """The layer as `open_stac` made it, or None if it has been edited."""
     return _original(layer, STAC_PREFIX)
 

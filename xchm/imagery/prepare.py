@@ -9,10 +9,10 @@ import xarray as xr
 
 from xchm.core.grid import Grid
 from xchm.core.validation import SIMULATED
-from xchm.imagery.acquisitions import Pass
-from xchm.imagery.cube import MARK, Cube, inspect
+from xchm.imagery.acquisitions import Acquisition
+from xchm.imagery.cube import MARK, Cube, inspect_cube
 from xchm.imagery.origins import stac_layer
-from xchm.imagery.radiometry import Coding, mosaic, reflectance
+from xchm.imagery.radiometry import Radiometry, mosaic, reflectance
 from xchm.imagery.sentinel2 import BANDS
 
 _STANDARD_NAMES = {
@@ -55,26 +55,29 @@ def prepare(
     >>> list(cube[["B08", "B04"]].rename(B04="red").chm.prepare())
     ['B04', 'B08']
     """
-    return prepare_cube(inspect(data, items, offset, level))
+    return prepare_cube(inspect_cube(data, items, offset, level))
 
 
 def prepare_cube(cube: Cube) -> xr.Dataset:
     facts = {"processing_level": cube.level, SIMULATED: int(cube.simulated), **cube.provenance}
     layers = {name: _layer(cube, name) for name in cube.layers}
-    return prepared_dataset(layers, cube.passes, cube.grid, facts)
+    return prepared_dataset(layers, cube.acquisitions, cube.grid, facts)
 
 
 def prepared_dataset(
-    layers: Mapping[str, xr.Variable], passes: Sequence[Pass], grid: Grid, facts: Mapping[str, Any]
+    layers: Mapping[str, xr.Variable],
+    acquisitions: Sequence[Acquisition],
+    grid: Grid,
+    facts: Mapping[str, Any],
 ) -> xr.Dataset:
     """Give merged layers their coordinates and attributes. Empty facts are left out."""
     facts = {key: value for key, value in facts.items() if value}
     coords: dict[str, Any] = {
-        "time": [found.time for found in passes],
+        "time": [found.time for found in acquisitions],
         **grid.coords(),
         MARK: ((), np.int8(1), facts),
     }
-    covers = np.array([found.cloud_cover for found in passes])
+    covers = np.array([found.cloud_cover for found in acquisitions])
     if np.isfinite(covers).any():
         coords["eo:cloud_cover"] = ("time", covers)
     standard_name = _STANDARD_NAMES[facts["processing_level"]]
@@ -90,27 +93,29 @@ def prepared_dataset(
 
 def _layer(cube: Cube, name: str) -> xr.Variable:
     layer = cube.layers[name]
-    as_it_is = [found.steps for found in cube.passes] == [(i,) for i in range(len(layer))]
-    if as_it_is and stac_layer(layer) and not cube.coding.offset.any():
+    as_it_is = [found.steps for found in cube.acquisitions] == [(i,) for i in range(len(layer))]
+    if as_it_is and stac_layer(layer) and not cube.radiometry.offset.any():
         return layer
     if name in BANDS:
-        merge = partial(_merge_band, cube.coding, name)
+        merge = partial(_merge_band, cube.radiometry, name)
         values = _by_pass(merge, [layer], cube, np.dtype(np.float32))
     else:
-        merge = partial(cube.coding.follow, cube.bands[0])
+        merge = partial(cube.radiometry.follow, cube.bands[0])
         values = _by_pass(merge, [layer, cube.layers[cube.bands[0]]], cube, layer.dtype)
     return xr.Variable(layer.dims, values, layer.attrs)
 
 
-def _merge_band(coding: Coding, band: str, steps: Sequence[int], values: np.ndarray) -> np.ndarray:
+def _merge_band(
+    radiometry: Radiometry, band: str, steps: Sequence[int], values: np.ndarray
+) -> np.ndarray:
     pairs = zip(steps, values, strict=True)
-    return reflectance(mosaic(coding.decode(layer, band, step) for step, layer in pairs))
+    return reflectance(mosaic(radiometry.decode(layer, band, step) for step, layer in pairs))
 
 
 def _by_pass(
     merge: Callable[..., np.ndarray], layers: list[xr.Variable], cube: Cube, dtype: np.dtype
 ) -> Any:
-    groups = [list(found.steps) for found in cube.passes]
+    groups = [list(found.steps) for found in cube.acquisitions]
     if layers[0].chunks is None:
         result = np.empty((len(groups), *cube.grid.shape), dtype)
         for i, steps in enumerate(groups):

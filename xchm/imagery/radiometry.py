@@ -11,7 +11,7 @@ import xarray as xr
 
 from xchm.core.windows import Window
 from xchm.errors import CubeError
-from xchm.imagery.acquisitions import OFFSET, Record
+from xchm.imagery.acquisitions import OFFSET, ItemMetadata
 from xchm.imagery.sentinel2 import BANDS
 
 SCALE = 10_000  # Digital numbers to one unit of reflectance.
@@ -22,7 +22,7 @@ _DARKEST_MEDIAN = -400
 _WIDE_AREA = 1000  # Pixels.
 
 Layers = Mapping[str, xr.Variable]
-Records = Sequence[Sequence[Record]]
+Records = Sequence[Sequence[ItemMetadata]]
 # One window of each of the steps given.
 Sampler = Callable[[list[int]], Iterable[tuple[int, Mapping[str, np.ndarray]]]]
 
@@ -32,7 +32,7 @@ _DARK_FIRST = ("B10", "B04", "B11", "B12", "B03")
 
 
 @dataclass(frozen=True, eq=False)
-class Coding:
+class Radiometry:
     """The file's number is ``value * gain + undo[step]``; ``offset[step]`` comes off that."""
 
     gain: int
@@ -141,46 +141,48 @@ _OFFSET_INTRODUCED = np.datetime64("2022-01-25")
 _CLOUD_OR_SNOW = (8, 9, 10, 11)
 
 
-def settle_coding(
+def infer_radiometry(
     layers: Layers, times: np.ndarray, records: Records, offset: Any, origin: str | None
-) -> Coding:
+) -> Radiometry:
     """``origin`` is "prepared", "stackstac" or None; ``offset`` is the user's argument."""
     bands = {name: layer for name, layer in layers.items() if name in BANDS}
     stated = None if offset is None else _stated_offsets(offset, len(times))
     none = np.zeros(len(times))
-    coding = Coding(1, none, none, _nodata(bands))
+    radiometry = Radiometry(1, none, none, _nodata(bands))
     band = dark_bands(list(bands))[0]
     sample = np.empty(0)
     if bands[band].dtype.kind == "f":
         trusted = origin == "prepared" and stated is None and bands[band].chunks is not None
         if not trusted:
-            sample = _first_values(bands[band], coding.nodata.get(band), _clearest_first(records))
+            sample = _first_values(
+                bands[band], radiometry.nodata.get(band), _clearest_first(records)
+            )
         if np.median(np.abs(sample)) < REFLECTANCE_LIMIT if sample.size else origin is not None:
-            coding = replace(coding, gain=SCALE)
-    if coding.gain == SCALE and origin == "prepared":
-        return replace(coding, offset=none if stated is None else stated, zero_is_valid=True)
+            radiometry = replace(radiometry, gain=SCALE)
+    if radiometry.gain == SCALE and origin == "prepared":
+        return replace(radiometry, offset=none if stated is None else stated, zero_is_valid=True)
 
     declared = np.array([found[0].declared for found in records], float)
-    rescaled = (coding.gain == SCALE and origin == "stackstac") & np.isfinite(declared)
-    coding = replace(coding, undo=np.where(rescaled, declared, 0))
+    rescaled = (radiometry.gain == SCALE and origin == "stackstac") & np.isfinite(declared)
+    radiometry = replace(radiometry, undo=np.where(rescaled, declared, 0))
     if stated is not None:
-        return replace(coding, offset=stated)
+        return replace(radiometry, offset=stated)
 
     steps = list(zip(times, records, strict=True))
     offsets = np.array([_common_offset(*step) for step in steps], float)
     usual = np.array([found[0].usual_offset(time) for time, found in steps], float)
-    if coding.gain == SCALE:
+    if radiometry.gain == SCALE:
         # Whoever scaled these by hand may or may not have taken the offset off.
         offsets[~rescaled & (offsets == OFFSET)] = usual[~rescaled] = np.nan
-    coding = replace(coding, offset=np.nan_to_num(offsets))
-    if coding.undo.any() and not _as_stackstac_left_them(sample):
-        _confirm_scaling(layers, coding, records)
+    radiometry = replace(radiometry, offset=np.nan_to_num(offsets))
+    if radiometry.undo.any() and not _as_stackstac_left_them(sample):
+        _confirm_scaling(layers, radiometry, records)
     if unknown := np.flatnonzero(np.isnan(offsets)).tolist():
-        unproven = _unproven(layers, coding, unknown, times, records)
+        unproven = _unproven(layers, radiometry, unknown, times, records)
         if unsettled := [step for step in unproven if usual[step] != OFFSET]:
             raise _unsettled(unsettled, times)
-        coding.offset[unproven] = OFFSET
-    return coding
+        radiometry.offset[unproven] = OFFSET
+    return radiometry
 
 
 def _stated_offsets(offset: Any, steps: int) -> np.ndarray:
@@ -217,7 +219,7 @@ def _first_values(band: xr.Variable, nodata: float | None, steps: list[int]) -> 
     return np.empty(0)
 
 
-def _common_offset(time: np.datetime64, records: Sequence[Record]) -> int | None:
+def _common_offset(time: np.datetime64, records: Sequence[ItemMetadata]) -> int | None:
     offsets = {0 if record.usual_offset(time) == 0 else record.offset for record in records}
     if len(offsets) > 1:
         raise CubeError(
@@ -235,12 +237,12 @@ def _as_stackstac_left_them(values: np.ndarray) -> bool:
 
 
 def _shares_under(
-    limit: float, sample: Mapping[str, np.ndarray], coding: Coding, step: int
+    limit: float, sample: Mapping[str, np.ndarray], radiometry: Radiometry, step: int
 ) -> float:
     """The largest share of a band's pixels under ``limit``; NaN if no pixel is valid."""
     shares = []
     for band in sample.keys() & BANDS.keys():
-        numbers = coding.file_numbers(sample[band], band, step)
+        numbers = radiometry.file_numbers(sample[band], band, step)
         if valid := np.isfinite(numbers).sum():
             shares.append((numbers < limit).sum() / valid)
     return max(shares, default=np.nan)
@@ -250,12 +252,12 @@ def _dark_layers(layers: Layers) -> dict[str, xr.Variable]:
     return {name: layers[name] for name in dark_bands([n for n in layers if n in BANDS])}
 
 
-def _confirm_scaling(layers: Layers, coding: Coding, records: Records) -> None:
+def _confirm_scaling(layers: Layers, radiometry: Radiometry, records: Records) -> None:
     """Accept edited values only if they come out as dark as real ground."""
-    dark, steps = _dark_layers(layers), [i for i in _clearest_first(records) if coding.undo[i]]
+    dark, steps = _dark_layers(layers), [i for i in _clearest_first(records) if radiometry.undo[i]]
     for window in sample_windows(next(iter(dark.values())).shape):
         for step, sample in islice(read_sample(dark, steps, window), 10):
-            if _shares_under(_DARK + coding.offset[step], sample, coding, step) >= 0.01:
+            if _shares_under(_DARK + radiometry.offset[step], sample, radiometry, step) >= 0.01:
                 return
     raise CubeError(
         "These values are not as stackstac scaled them, so their offset is unknown. Prepare the "
@@ -265,12 +267,12 @@ def _confirm_scaling(layers: Layers, coding: Coding, records: Records) -> None:
 
 
 def _unproven(
-    layers: Layers, coding: Coding, steps: list[int], times: np.ndarray, records: Records
+    layers: Layers, radiometry: Radiometry, steps: list[int], times: np.ndarray, records: Records
 ) -> list[int]:
     sampled = _dark_layers(layers) | {n: layers[n] for n in layers if n == "SCL"}
     windows = sample_windows(next(iter(sampled.values())).shape)
     rounds = [partial(read_sample, sampled, window=window) for window in windows]
-    return unproven_steps(rounds, coding, steps, times, records)
+    return unproven_steps(rounds, radiometry, steps, times, records)
 
 
 def _unsettled(steps: list[int], times: np.ndarray) -> CubeError:
@@ -284,7 +286,11 @@ def _unsettled(steps: list[int], times: np.ndarray) -> CubeError:
 
 
 def unproven_steps(
-    rounds: Iterable[Sampler], coding: Coding, steps: list[int], times: np.ndarray, records: Records
+    rounds: Iterable[Sampler],
+    radiometry: Radiometry,
+    steps: list[int],
+    times: np.ndarray,
+    records: Records,
 ) -> list[int]:
     """Dark pixels prove that a step has no offset. Nothing in the pixels proves that it has.
 
@@ -294,13 +300,15 @@ def unproven_steps(
     unproven, shows_ground, leans = list(steps), set(), set()
     for sampler in rounds:
         for step, sample in sampler(list(unproven)):
-            dark = _shares_under(_DARK, sample, coding, step)
+            dark = _shares_under(_DARK, sample, radiometry, step)
             if dark >= 0.01:
                 unproven.remove(step)
             elif not np.isnan(dark):
                 if np.isin(sample.get("SCL", 0), _CLOUD_OR_SNOW).mean() < 0.9:
                     shows_ground.add(step)
-                if times[step] < _OFFSET_INTRODUCED and _shares_under(OFFSET, sample, coding, step):
+                if times[step] < _OFFSET_INTRODUCED and _shares_under(
+                    OFFSET, sample, radiometry, step
+                ):
                     leans.add(step)
     undocumented = all(record.baseline is None for found in records for record in found)
     if undocumented and len(steps) >= 2 * len(unproven):

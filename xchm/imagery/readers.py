@@ -19,50 +19,50 @@ import numpy as np
 from xchm.core.windows import Window, shifted, tight_window, window_shape
 from xchm.imagery.cube import Cube
 from xchm.imagery.origins import is_lazy_file, layer_tokens, sliceable, stac_layer, stored_depth
-from xchm.imagery.radiometry import Coding
-from xchm.imagery.slots import Ranking, Recipe
+from xchm.imagery.radiometry import Radiometry
+from xchm.imagery.slots import Ranking, SlotPlan
 
 if TYPE_CHECKING:
-    from xchm.imagery.dask_reader import Packer
+    from xchm.imagery.dask_reader import DaskTileReader
     from xchm.imagery.stac.archive import Archive
 
 
 _MOST_STEPS_HELD = 32
 
 # From a period and a window to pixels.
-Reader = Callable[[int, Window], np.ndarray]
+ReadWindow = Callable[[int, Window], np.ndarray]
 
 
-class Windows:
+class TileReader:
     """Builds the tasks that read a cube. ``identity`` names its pixels, in any process."""
 
     def __init__(self, cube: Cube, bands: Sequence[str], rankings: Sequence[Ranking]) -> None:
         from dask.base import tokenize
         from dask.task_spec import DataNode
 
-        from xchm.imagery.dask_reader import Packer
+        from xchm.imagery.dask_reader import DaskTileReader
 
         layers = {band: cube.layers[band] for band in bands}
-        self.recipe = Recipe(tuple(bands), [[p for p in r if p] for r in rankings])
+        self.recipe = SlotPlan(tuple(bands), [[p for p in r if p] for r in rankings])
         self.archive = _archive_of(cube, bands)
         self.sources: list[Any] = []
-        self._packer: Packer | None = None
+        self._dask_reader: DaskTileReader | None = None
         reader: Any
         if self.archive:
             names, reader = self.archive.identity, _ArchiveReader(self.recipe, self.archive)
         else:
-            names = tokenize(layer_tokens(layers.values()), cube.coding)
+            names = tokenize(layer_tokens(layers.values()), cube.radiometry)
             arrays = {band: sliceable(layer) for band, layer in layers.items()}
             if all(array is not None for array in arrays.values()):
                 depth = min(max(map(stored_depth, layers.values())), _MOST_STEPS_HELD)
-                reader = _ArrayReader(self.recipe, cube.coding, arrays, depth)
+                reader = _ArrayReader(self.recipe, cube.radiometry, arrays, depth)
             else:
                 sources = [layer.data for layer in layers.values()]
-                reader = Packer(self.recipe, cube.coding, sources)
+                reader = DaskTileReader(self.recipe, cube.radiometry, sources)
                 if not reader.suits_subgraphs():
-                    self.sources, self._packer = sources, reader
+                    self.sources, self._dask_reader = sources, reader
                     reader = reader.without_graph()
-        times = [str(found.time) for found in cube.passes]
+        times = [str(found.time) for found in cube.acquisitions]
         self.identity = tokenize(names, self.recipe, times, cube.grid.bounds, cube.grid.shape)
         # Two lazy selections from one file can have the same identity, but never the same keys.
         unique = any(map(is_lazy_file, layers.values())) and uuid4().hex
@@ -71,11 +71,11 @@ class Windows:
         self.graph: dict[Any, Any] = {self._key: DataNode(self._key, reader)}
 
     def reader(self, period: int, window: Window, graph: dict[Any, Any]) -> Any:
-        """A node that gives a `Reader` for this window. It may add to a copy of ``self.graph``."""
+        """Give a node that reads this window. It may add to a copy of ``self.graph``."""
         from dask.task_spec import TaskRef
 
-        if self._packer:
-            return self._packer.shared_reader(self._key, graph, period, window)
+        if self._dask_reader:
+            return self._dask_reader.shared_reader(self._key, graph, period, window)
         return TaskRef(self._key)
 
     def read(self, period: int, windows: Sequence[Window]) -> list[np.ndarray]:
@@ -99,14 +99,14 @@ def _archive_of(cube: Cube, bands: Sequence[str]) -> Archive | None:
     """The archive, while each band is its own unedited layer of that name."""
     found = [stac_layer(cube.layers[band]) for band in bands]
     layers = [layer for layer in found if layer]
-    same = [layer.name for layer in layers] == list(bands) and not cube.coding.offset.any()
+    same = [layer.name for layer in layers] == list(bands) and not cube.radiometry.offset.any()
     one = len({layer.archive.token for layer in layers}) == 1
-    return layers[0].archive if same and one and cube.coding.zero_is_valid else None
+    return layers[0].archive if same and one and cube.radiometry.zero_is_valid else None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _ArchiveReader:
-    recipe: Recipe
+    recipe: SlotPlan
     archive: Archive
 
     def __call__(self, period: int, window: Window) -> np.ndarray:
@@ -136,8 +136,8 @@ def _downloaders(connections: int, process: int) -> ThreadPoolExecutor:
 class _ArrayReader:
     """For arrays in memory or in a file. ``depth`` steps are read at once."""
 
-    recipe: Recipe
-    coding: Coding
+    recipe: SlotPlan
+    radiometry: Radiometry
     arrays: Mapping[str, Any]
     depth: int
 
@@ -152,5 +152,5 @@ class _ArrayReader:
 
         pixels = self.recipe.allocate(period, window_shape(window))
         for slot in range(len(pixels)):
-            self.recipe.fill(period, slot, read, self.coding, pixels[slot])
+            self.recipe.fill(period, slot, read, self.radiometry, pixels[slot])
         return pixels

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from xchm.core.display import notice
-from xchm.errors import CubeError, some, warn
+from xchm.errors import CubeError, list_some, warn
 
 # In order of wavelength, with Earth Search's asset keys.
 BANDS = {
@@ -77,7 +77,8 @@ def find_layers(data: xr.Dataset | xr.DataArray) -> dict[str, xr.DataArray]:
     if unused:
         tell = notice if all(_BY_PRODUCTS.fullmatch(name.lower()) for name in unused) else warn
         tell(
-            f"These are no Sentinel-2 bands or cloud layers, and are not used: {some(unused)}. "
+            f"These are no Sentinel-2 bands or cloud layers, and are not used: "
+            f"{list_some(unused)}. "
             "If one is a band, name it like 'B04'."
         )
     return {n: found[n][min(found[n])][1] for n in (*BANDS, *CLOUD_LAYERS) if n in found}
@@ -88,7 +89,7 @@ def _dialect(names: list[str]) -> dict[str, str]:
     lower = {name.lower() for name in names}
     if landsat := sorted(filter(_LANDSAT.fullmatch, lower)):
         raise CubeError(
-            f"The cube has {some(landsat)}, so it is Landsat imagery, whose bands are other "
+            f"The cube has {list_some(landsat)}, so it is Landsat imagery, whose bands are other "
             "wavelengths. Load Sentinel-2 instead."
         )
     if "broadnir" in lower:  # FORCE

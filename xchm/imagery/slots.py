@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from xchm.errors import CubeError
-from xchm.imagery.acquisitions import Pass
-from xchm.imagery.radiometry import Coding
+from xchm.imagery.acquisitions import Acquisition
+from xchm.imagery.radiometry import Radiometry
 
 YEAR = 365
 PERIODS = (None, "year", "all")
@@ -22,36 +22,39 @@ _REACH = 20  # Days that a slot may extend past its training passes.
 _LONGEST_SEASON = np.timedelta64(400, "D")
 
 
-def days_of_year(passes: Sequence[Pass]) -> np.ndarray:
+def days_of_year(acquisitions: Sequence[Acquisition]) -> np.ndarray:
     """1 to 365, with 29 February counted as the 28th, so that dates agree between years."""
-    times = pd.DatetimeIndex([found.time for found in passes])
+    times = pd.DatetimeIndex([found.time for found in acquisitions])
     return np.asarray(times.day_of_year - (times.is_leap_year & (times.day_of_year >= 60)), int)
 
 
-def split_periods(passes: Sequence[Pass], period: str | None) -> dict[int | None, list[Pass]]:
+def split_periods(
+    acquisitions: Sequence[Acquisition], period: str | None
+) -> dict[int | None, list[Acquisition]]:
     """The passes of each calendar year, or all of them under None."""
     if period not in PERIODS:
         raise CubeError(f"period= must be one of {PERIODS}; got {period!r}.")
-    if period is None and passes[-1].time - passes[0].time > _LONGEST_SEASON:
+    if period is None and acquisitions[-1].time - acquisitions[0].time > _LONGEST_SEASON:
         raise CubeError(
-            f"The cube runs from {str(passes[0].time)[:10]} to {str(passes[-1].time)[:10]}, more "
-            "than a year. Pass period='year' to treat each year apart or period='all' to pool "
+            f"The cube runs from {str(acquisitions[0].time)[:10]} to "
+            f"{str(acquisitions[-1].time)[:10]}, more than a year. "
+            "Pass period='year' to treat each year apart or period='all' to pool "
             "them, or select one year."
         )
-    groups: dict[int | None, list[Pass]] = {}
-    for found in passes:
+    groups: dict[int | None, list[Acquisition]] = {}
+    for found in acquisitions:
         year = pd.Timestamp(found.time).year if period == "year" else None
         groups.setdefault(year, []).append(found)
     return groups
 
 
-def make_slots(passes: Sequence[Pass], most: int) -> tuple[Slot, ...]:
+def make_slots(acquisitions: Sequence[Acquisition], most: int) -> tuple[Slot, ...]:
     """Cut the season into ``most`` equal parts, and share out those that hold no pass.
 
     Equal parts, rather than equal counts, keep slots wide enough for another year to fill.
     """
-    days = days_of_year(passes)
-    times = np.array([found.time for found in passes])
+    days = days_of_year(acquisitions)
+    times = np.array([found.time for found in acquisitions])
     distinct = np.unique(days)
     if times.max() - times.min() < np.timedelta64(YEAR, "D"):
         start = days[times.argmin()]
@@ -73,15 +76,15 @@ def make_slots(passes: Sequence[Pass], most: int) -> tuple[Slot, ...]:
     return tuple(slots)
 
 
-def rank_passes(passes: Sequence[Pass], slots: Sequence[Slot]) -> Ranking:
+def rank_acquisitions(acquisitions: Sequence[Acquisition], slots: Sequence[Slot]) -> Ranking:
     """Lowest cloud cover first, else nearest the slot's centre, else earliest."""
-    days = days_of_year(passes)
-    covers = np.nan_to_num([found.cloud_cover for found in passes], nan=np.inf)
+    days = days_of_year(acquisitions)
+    covers = np.nan_to_num([found.cloud_cover for found in acquisitions], nan=np.inf)
     ranking = []
     for first, last in slots:
         length, elapsed = (last - first) % YEAR, (days - first) % YEAR
         order = np.lexsort((np.abs(elapsed - length / 2), covers))
-        ranking.append([passes[i].steps for i in order if elapsed[i] <= length])
+        ranking.append([acquisitions[i].steps for i in order if elapsed[i] <= length])
     return ranking
 
 
@@ -91,12 +94,12 @@ def filled_days(ranking: Ranking, slots: Sequence[Slot]) -> np.ndarray:
     >>> filled_days([[(0,)], [], [(1,)]], [(1, 30), (31, 300), (356, 20)])
     array([15.5,  5.5])
     """
-    first, last = np.array(slots)[[bool(passes) for passes in ranking]].T
+    first, last = np.array(slots)[[bool(acquisitions) for acquisitions in ranking]].T
     return (first - 1 + (last - first) % YEAR / 2) % YEAR + 1
 
 
 @dataclass(frozen=True)
-class Recipe:
+class SlotPlan:
     """How a model's input is filled: its bands, and for each period the slots that have a pass."""
 
     bands: tuple[str, ...]
@@ -110,11 +113,11 @@ class Recipe:
         period: int,
         slot: int,
         read: Callable[[str, int], np.ndarray],
-        coding: Coding | None,
+        radiometry: Radiometry | None,
         filled: np.ndarray,
         wanted: Any = True,
     ) -> np.ndarray:
         """See `fill_slot`."""
         from xchm.imagery.compositing import fill_slot
 
-        return fill_slot(filled, self.bands, self.rankings[period][slot], read, coding, wanted)
+        return fill_slot(filled, self.bands, self.rankings[period][slot], read, radiometry, wanted)

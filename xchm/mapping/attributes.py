@@ -13,7 +13,7 @@ import xarray as xr
 from xchm.core.validation import SIMULATED
 from xchm.errors import XchmError
 from xchm.mapping.edits import origin_attrs
-from xchm.mapping.graph import Job
+from xchm.mapping.graph import MapJob
 from xchm.mapping.tile import LAYERS
 from xchm.model.footprint import Footprint
 from xchm.model.model import Model
@@ -36,7 +36,7 @@ WITHHELD = "training_plots_withheld"
 _withheld: dict[str, Footprint] = {}
 
 
-def describe(layers: Sequence[Any], job: Job) -> xr.Dataset:
+def describe(layers: Sequence[Any], job: MapJob) -> xr.Dataset:
     """``layers`` are in the order of `LAYERS`."""
     cube, model, years = job.cube, job.model, job.years
     target = model.spec.target
@@ -51,14 +51,14 @@ def describe(layers: Sequence[Any], job: Job) -> xr.Dataset:
     attrs = _common_attrs(model, cube.simulated) | {
         "title": f"{target.name} from {'simulated ' * cube.simulated}Sentinel-2 time series",
         "references": "Alagialoglou et al. 2022, doi:10.1109/TGRS.2022.3171407",
-        "time_coverage_start": f"{str(cube.passes[0].time)[:19]}Z",
-        "time_coverage_end": f"{str(cube.passes[-1].time)[:19]}Z",
+        "time_coverage_start": f"{str(cube.acquisitions[0].time)[:19]}Z",
+        "time_coverage_end": f"{str(cube.acquisitions[-1].time)[:19]}Z",
         "target": target.name,
         "model_architecture": model.spec.architecture,
         "model_members": model.spec.members,
         "precision": "exact" if job.exact else "auto",
         "processing_level": cube.level,
-        "dates": " ".join(str(p.time)[:10] for p in cube.passes if p.steps in ranked),
+        "dates": " ".join(str(p.time)[:10] for p in cube.acquisitions if p.steps in ranked),
         **cube.provenance,
         **ErrorRecord.of(model.spec).to_attrs(),
     }
@@ -128,16 +128,16 @@ class ErrorRecord:
     calibration: Calibration
     correlation: Correlation
     seen: Footprint
-    reading: dict[str, Any]
+    label_options: dict[str, Any]
 
     @classmethod
     def of(cls, spec: Spec) -> ErrorRecord:
         seen = spec.trained_on | spec.calibrated_on
-        return cls(spec.calibration, spec.correlation, seen, spec.target.reading)
+        return cls(spec.calibration, spec.correlation, seen, spec.target.label_options)
 
     def to_attrs(self) -> dict[str, Any]:
         return {
-            "target_definition": msgspec.json.encode(self.reading).decode(),
+            "target_definition": msgspec.json.encode(self.label_options).decode(),
             "residual_estimates": list(self.calibration.residuals.estimates),
             "residual_quantiles": np.ravel(self.calibration.residuals.quantiles).tolist(),
             "calibration_raw": list(self.calibration.raw),

@@ -10,7 +10,7 @@ import numpy as np
 from xchm.core.windows import TILE, spans, widen_span
 from xchm.errors import XchmError
 from xchm.imagery.cube import Cube
-from xchm.imagery.readers import Windows
+from xchm.imagery.readers import TileReader
 from xchm.mapping.tile import LAYERS, Tile, map_tile
 from xchm.model.model import Model
 from xchm.networks.registry import receptive_radius
@@ -21,7 +21,7 @@ _LAYER_TASK = "xchm-layer"
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class MapJob:
     """A checked call of ``predict``. ``years`` is empty for a map of one period.
 
     ``days`` are the middles of each period's filled slots.
@@ -29,7 +29,7 @@ class Job:
 
     cube: Cube
     model: Model
-    windows: Windows
+    windows: TileReader
     days: list[np.ndarray]
     years: list[int]
     tile_shape: tuple[int, int]
@@ -64,7 +64,7 @@ class Job:
                 yield (period, i, j), Tile(period, days, window, keep, halo, corner)
 
 
-def lazy_layers(job: Job) -> list[Any]:
+def lazy_layers(job: MapJob) -> list[Any]:
     """`LAYERS` as Dask arrays ([year,] y, x), in the cube's own directions."""
     from dask.base import tokenize
     from dask.highlevelgraph import HighLevelGraph

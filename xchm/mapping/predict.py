@@ -14,12 +14,12 @@ from xchm.core.parallel import thread_count
 from xchm.core.windows import window_shape
 from xchm.drone.plot_model import PlotModel
 from xchm.errors import CubeError, ModelError, XchmError
-from xchm.imagery.cube import Cube, inspect
-from xchm.imagery.readers import Windows
-from xchm.imagery.slots import Ranking, filled_days, rank_passes, split_periods
+from xchm.imagery.cube import Cube, inspect_cube
+from xchm.imagery.readers import TileReader
+from xchm.imagery.slots import Ranking, filled_days, rank_acquisitions, split_periods
 from xchm.mapping.attributes import describe
-from xchm.mapping.graph import Job, lazy_layers, tile_shape
-from xchm.mapping.scheduling import borrowed, check_device
+from xchm.mapping.graph import MapJob, lazy_layers, tile_shape
+from xchm.mapping.scheduling import assign_device, check_device
 from xchm.mapping.tile import load_ensemble
 from xchm.model.model import Model
 from xchm.model.spec import Spec
@@ -92,19 +92,21 @@ def check_job(
     device: str | None,
     period: str | None,
     chunks: int | tuple[int, int] | None,
-) -> Job:
+) -> MapJob:
     _check_running(precision, device)
     model = find_model(model)
-    cube = inspect(data)
+    cube = inspect_cube(data)
     check_match(cube, model.spec)
-    periods = split_periods(cube.passes, period)
-    rankings = [rank_passes(passes, model.spec.slots) for passes in periods.values()]
+    periods = split_periods(cube.acquisitions, period)
+    rankings = [
+        rank_acquisitions(acquisitions, model.spec.slots) for acquisitions in periods.values()
+    ]
     check_coverage(cube, model.spec, rankings)
     tile = tile_shape(cube.grid.shape, chunks)
-    windows = Windows(cube, model.spec.bands, rankings)
+    windows = TileReader(cube, model.spec.bands, rankings)
     years = [year for year in periods if year is not None]
     days = [filled_days(ranking, model.spec.slots) for ranking in rankings]
-    return Job(cube, model, windows, days, years, tile, precision == "exact", device)
+    return MapJob(cube, model, windows, days, years, tile, precision == "exact", device)
 
 
 def _check_running(precision: str, device: str | None) -> None:
@@ -165,7 +167,8 @@ def check_coverage(cube: Cube, spec: Spec, rankings: list[Ranking]) -> None:
     filled = max(sum(map(bool, ranking)) for ranking in rankings)
     if filled < spec.min_slots:
         raise CubeError(
-            f"The cube's {len(cube.passes)} dates fill {filled} of the model's {len(spec.slots)} "
+            f"The cube's {len(cube.acquisitions)} dates fill {filled} of the model's "
+            f"{len(spec.slots)} "
             f"slots in the year, and it was validated down to {spec.min_slots}. Load more dates "
             f"between day {spec.slots[0][0]} and day {spec.slots[-1][1]} of the year, or fit a "
             "model on this season."
@@ -219,9 +222,11 @@ def plan(
     tiles = [tile for _, tile in job.tiles()]
     recipe, archive = job.windows.recipe, job.windows.archive
     if archive:
-        from xchm.imagery.stac.archive import survey
+        from xchm.imagery.stac.archive import estimate_download
 
-        slots, size = survey(archive, recipe, [(tile.period, tile.window) for tile in tiles])
+        slots, size = estimate_download(
+            archive, recipe, [(tile.period, tile.window) for tile in tiles]
+        )
     else:
         slots = np.array([len(recipe.rankings[tile.period]) for tile in tiles])
         steps = sum(len(steps) for ranking in recipe.rankings for slot in ranking for steps in slot)
@@ -238,11 +243,11 @@ def plan(
     return Plan(len(tiles), busy, job.tile_shape, int(size), seconds, threads, chosen)
 
 
-def _seconds_a_pixel_and_date(job: Job) -> tuple[float, str]:
+def _seconds_a_pixel_and_date(job: MapJob) -> tuple[float, str]:
     from xchm.engines.devices import choose_device
 
     laps = []
-    with borrowed(job.device) as name:
+    with assign_device(job.device) as name:
         device = str(choose_device(name))
         side = _TRIAL_SIDE if device == "cpu" else max(job.tile_shape)
         pixels = np.full((_TRIAL_DATES, len(job.model.spec.bands), side, side), 500, np.int16)

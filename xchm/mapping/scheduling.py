@@ -31,7 +31,7 @@ _busy: Counter[str] = Counter()
 _claims: dict[str, tuple[int, Any]] = {}
 
 
-class Pace:
+class CoreBudget:
     """The cores that one scheduler's tiles share."""
 
     def __init__(self, threads: int) -> None:
@@ -44,7 +44,7 @@ class Pace:
         return min(wall, wall * self._threads - busy) > _WORTH_HIDING * self.last_computing
 
 
-_workers: WeakKeyDictionary[Any, Pace] = WeakKeyDictionary()
+_workers: WeakKeyDictionary[Any, CoreBudget] = WeakKeyDictionary()
 _local = threading.local()
 
 
@@ -56,10 +56,10 @@ def clocks() -> np.ndarray:
 @contextmanager
 def computing(reading: np.ndarray) -> Iterator[None]:
     """Hold a core. ``reading`` is how far `clocks` moved while the tile was read."""
-    pace: Pace | None
+    pace: CoreBudget | None
     step_aside: Any
     if worker := current_worker():
-        pace = _workers.setdefault(worker, Pace(worker.state.nthreads))
+        pace = _workers.setdefault(worker, CoreBudget(worker.state.nthreads))
         step_aside = _secede
     else:
         pace, step_aside = getattr(_local, "place", (None, None))
@@ -79,12 +79,12 @@ def _secede() -> None:
         sys.modules["distributed"].secede()
 
 
-class Crew(ThreadPoolExecutor):
+class PrefetchPool(ThreadPoolExecutor):
     """A pool for Dask's threaded scheduler, in which a task can give up its place."""
 
     def __init__(self, threads: int) -> None:
         super().__init__(2 * threads, "xchm-map")
-        self._places, self._pace = threading.Semaphore(threads), Pace(threads)
+        self._places, self._pace = threading.Semaphore(threads), CoreBudget(threads)
         self._waiting: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
         self._stopped = False
 
@@ -117,7 +117,7 @@ class Crew(ThreadPoolExecutor):
             step_aside()
 
 
-def run(graph: dict[Any, Any], keys: Sequence[Any], count: Callable[[], Any]) -> None:
+def run_graph(graph: dict[Any, Any], keys: Sequence[Any], count: Callable[[], Any]) -> None:
     import dask.threaded
     from dask.base import get_scheduler
     from dask.callbacks import Callback
@@ -131,7 +131,7 @@ def run(graph: dict[Any, Any], keys: Sequence[Any], count: Callable[[], Any]) ->
         if get is not dask.threaded.get or dask.config.get("pool", None):
             get(graph, list(keys))
             return
-        crew, interrupted = Crew(thread_count()), False
+        crew, interrupted = PrefetchPool(thread_count()), False
         try:
             get(graph, list(keys), pool=crew)
         except KeyboardInterrupt:
@@ -167,7 +167,7 @@ def check_device(device: str | None) -> None:
 
 
 @contextmanager
-def borrowed(device: str | None) -> Iterator[str]:
+def assign_device(device: str | None) -> Iterator[str]:
     """The device for one tile: the one named, else a worker's own GPU, else the least busy."""
     with _lock:
         chosen = _pick(device)

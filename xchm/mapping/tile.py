@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from xchm.core.windows import Window, widen
-from xchm.imagery.readers import Reader
+from xchm.imagery.readers import ReadWindow
 from xchm.mapping.edits import with_checksum
-from xchm.mapping.scheduling import borrowed, clocks, computing
+from xchm.mapping.scheduling import assign_device, clocks, computing
 from xchm.model.model import Model
 
 if TYPE_CHECKING:
@@ -61,7 +61,9 @@ def load_ensemble(model: Model, device: str, half: bool) -> Ensemble:
         return loaded[key]
 
 
-def map_tile(read: Reader, model: Model, tile: Tile, device: str | None, half: bool) -> np.ndarray:
+def map_tile(
+    read: ReadWindow, model: Model, tile: Tile, device: str | None, half: bool
+) -> np.ndarray:
     """Read the tile and its halo, and give its `LAYERS`."""
     start = clocks()
     pixels = read(tile.period, tile.window)
@@ -71,7 +73,7 @@ def map_tile(read: Reader, model: Model, tile: Tile, device: str | None, half: b
     layers[-2], layers[-1] = n_obs, 0
     enough = n_obs >= model.spec.min_slots
     if enough.any():
-        with borrowed(device) as chosen:
+        with assign_device(device) as chosen:
             ensemble = load_ensemble(model, chosen, half)
             with computing(reading):
                 _release_memory()

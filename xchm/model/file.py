@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from xchm.core.files import open_file, public_name, user_path
-from xchm.core.remote import TransferError, is_http, patiently, request
+from xchm.core.remote import TransferError, is_http, request, retry
 from xchm.errors import ModelError
 from xchm.model.spec import PlotSpec, Spec
 from xchm.options import OPTIONS
@@ -46,7 +46,7 @@ def encode(spec: Spec | PlotSpec, weights: Weights) -> bytes:
 def read(source: str | os.PathLike[str]) -> tuple[Spec | PlotSpec, Weights]:
     name = public_name(source)
     try:
-        content = patiently(lambda: _content(user_path(source)), OPTIONS["attempts"])
+        content = retry(lambda: _content(user_path(source)), OPTIONS["attempts"])
     except TransferError as error:
         raise ModelError(
             f"Can't open the model {name} ({error}). Give the path or URL of a file from "

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from xchm.core.display import render
-from xchm.core.files import staged
+from xchm.core.files import atomic_write
 from xchm.errors import ModelError
 from xchm.model import file
 from xchm.model.spec import Spec
@@ -72,7 +72,7 @@ class Model:
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write one safetensors file, whole or not at all."""
-        with staged(path, overwrite) as draft:
+        with atomic_write(path, overwrite) as draft:
             draft.write_bytes(file.encode(self.spec, self.weights))
 
     @classmethod

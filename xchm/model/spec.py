@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from xchm.core.validation import check_target_name
 from xchm.model.footprint import Footprint
 from xchm.networks.registry import Architecture, PlotMethod
-from xchm.uncertainty.applicability import Familiarity
+from xchm.uncertainty.applicability import Applicability
 from xchm.uncertainty.calibration import Calibration, Mixture, Spread, mix
 from xchm.uncertainty.correlogram import Correlation
 
@@ -43,7 +43,7 @@ class Target(Struct, frozen=True):
         check_target_name(self.name)
 
     @property
-    def reading(self) -> dict[str, Any]:
+    def label_options(self) -> dict[str, Any]:
         """The keywords with which another reference means the same."""
         stated = {"aggregate": self.definition, "ceiling": self.ceiling, "cell": self.cell}
         return {"target": self.name, **stated, "rh": self.rh}
@@ -73,7 +73,7 @@ class Spec(Struct, frozen=True):
     target: Target
     calibration: Calibration
     correlation: Correlation
-    familiar: Familiarity
+    familiar: Applicability
     halo: Annotated[int, Meta(ge=0)]
     tolerates_half: bool
     simulated: bool

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from xchm.errors import LabelError
-from xchm.reference.labels import Reading
+from xchm.reference.labels import LabelOptions
 from xchm.reference.quantities import metres_in
 from xchm.reference.spreadsheets import is_missing, refuse_cells
 
@@ -133,17 +133,19 @@ def named_column(names: Sequence[str], wanted: str) -> str:
     return found[0]
 
 
-def value_column(names: Sequence[str], reading: Reading, gedi: Sequence[str] = ()) -> str:
+def value_column(
+    names: Sequence[str], label_options: LabelOptions, gedi: Sequence[str] = ()
+) -> str:
     """Find the target's column by its name. ``gedi`` names the columns of GEDI's heights."""
     every = list(names)
-    if reading.column is not None:
-        choices = [_matches(names, reading.column)]
+    if label_options.column is not None:
+        choices = [_matches(names, label_options.column)]
     else:
-        if reading.is_height:
+        if label_options.is_height:
             names = [n for n in names if not _OTHER_HEIGHTS.search(" ".join(_words(n)))]
-        target = plain(reading.target)
+        target = plain(label_options.target)
         choices = [[name for name in names if plain(name) == target]]
-        if reading.is_height:
+        if label_options.is_height:
             choices += [list(gedi), [name for name in names if plain(name) in _HEIGHTS]]
             alike = _HEIGHT_WORDS
         else:
@@ -152,7 +154,9 @@ def value_column(names: Sequence[str], reading: Reading, gedi: Sequence[str] = (
         choices.append([name for name in names if plain(name) in _ANY_TARGET])
     found = next((choice for choice in choices if choice), [])
     if len(found) != 1:
-        wanted = repr(reading.column) if reading.column else f"the {reading.target}"
+        wanted = (
+            repr(label_options.column) if label_options.column else f"the {label_options.target}"
+        )
         raise LabelError(
             f"Can't tell which column is {wanted}, among {found or every}. Name it with column=."
         )

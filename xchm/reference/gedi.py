@@ -15,9 +15,9 @@ from xchm.core.files import open_file, public_name
 from xchm.core.grid import Grid
 from xchm.core.remote import redact
 from xchm.errors import LabelError
-from xchm.reference.labels import Reading
+from xchm.reference.labels import LabelOptions
 from xchm.reference.points import Points, on_grid, pixel_positions
-from xchm.reference.quantities import Gauge
+from xchm.reference.quantities import UnitConverter
 from xchm.reference.spreadsheets import to_numbers
 
 DEFAULT_RH = 98
@@ -43,20 +43,20 @@ _WORDS |= {beam.lower(): int(beam[4:], 2) for beam in BEAMS}
 _PROFILE = 101  # Heights in a shot, from RH0 to RH100.
 
 
-def good_shots(fields: Mapping[str, np.ndarray], reading: Reading) -> Any:
+def good_shots(fields: Mapping[str, np.ndarray], label_options: LabelOptions) -> Any:
     """By whichever of `FILTERS` the shots have."""
     for keyword, field in ("power_beams", "beam"), ("night", "solar_elevation"):
-        if getattr(reading, keyword) and field not in fields:
+        if getattr(label_options, keyword) and field not in fields:
             raise LabelError(f"{keyword}=True needs the shots' {field}, which the reference lacks.")
     good = next((fields[flag] == 1 for flag in _FLAGS if flag in fields), np.True_)
-    if "product_flag" in fields and not (reading.is_height and fields.keys() & _FLAGS):
+    if "product_flag" in fields and not (label_options.is_height and fields.keys() & _FLAGS):
         good = good & (fields["product_flag"] == 1)
     good = good & (fields.get("degrade_flag", 0) == 0)
     sensitivity = fields.get("sensitivity", 1)
-    good = good & (sensitivity >= reading.sensitivity) & (sensitivity <= 1)
-    if reading.power_beams:
+    good = good & (sensitivity >= label_options.sensitivity) & (sensitivity <= 1)
+    if label_options.power_beams:
         good = good & (fields["beam"] >= _FIRST_POWER_BEAM)
-    return good & (fields["solar_elevation"] < 0) if reading.night else good
+    return good & (fields["solar_elevation"] < 0) if label_options.night else good
 
 
 def _key(name: str) -> str:
@@ -91,7 +91,7 @@ def with_profile_height(table: pd.DataFrame, rh: int) -> pd.DataFrame:
     return table.assign(**{f"rh{rh}": heights}) if heights.notna().any() else table
 
 
-def good_rows(table: pd.DataFrame, reading: Reading, has_rh: bool) -> Any:
+def good_rows(table: pd.DataFrame, label_options: LabelOptions, has_rh: bool) -> Any:
     """Filter a table's shots. Other tables may have a column of quality too, and are left whole."""
     keys = {name: _key(name) for name in table.columns}
     found = {
@@ -105,10 +105,12 @@ def good_rows(table: pd.DataFrame, reading: Reading, has_rh: bool) -> Any:
         has_rh or numbered or ({"degrade_flag", "sensitivity"} & found.keys() and len(found) > 1)
     ):
         return np.True_
-    if not reading.power_beams:
+    if not label_options.power_beams:
         found.pop("beam", None)
     cells = table[list(found.values())].apply(_spelled_as_numbers)
-    good = good_shots(dict(zip(found, to_numbers(cells, found.values()), strict=True)), reading)
+    good = good_shots(
+        dict(zip(found, to_numbers(cells, found.values()), strict=True)), label_options
+    )
     if found:
         names = ", ".join(found.values())
         notice(
@@ -124,7 +126,7 @@ def _spelled_as_numbers(column: pd.Series) -> pd.Series:
     return pd.Series(cells, column.index, object)
 
 
-def read_granule(source: Any, reading: Reading, grid: Grid | None) -> Iterator[Points]:
+def read_granule(source: Any, label_options: LabelOptions, grid: Grid | None) -> Iterator[Points]:
     """A beam at a time. Heights, most of the file, are read only over the grid."""
     try:
         import h5py
@@ -135,8 +137,8 @@ def read_granule(source: Any, reading: Reading, grid: Grid | None) -> Iterator[P
         ) from None
 
     path = getattr(source, "filename", source)
-    if not reading.is_height:
-        raise LabelError(f"GEDI L2A holds heights, not {reading.target}. Leave target= out.")
+    if not label_options.is_height:
+        raise LabelError(f"GEDI L2A holds heights, not {label_options.target}. Leave target= out.")
     try:
         opened = nullcontext(path) if Path(path).is_file() else open_file(path)
         with opened as file, h5py.File(file) as granule:
@@ -144,7 +146,7 @@ def read_granule(source: Any, reading: Reading, grid: Grid | None) -> Iterator[P
             if not beams:
                 raise KeyError("no BEAM group has rh")
             for beam in beams:
-                yield _read_beam(beam, reading, grid)
+                yield _read_beam(beam, label_options, grid)
     except (OSError, KeyError) as error:
         raise LabelError(
             f"Can't read {public_name(path)} as GEDI L2A ({redact(error)}). Pass a whole GEDI02_A "
@@ -152,19 +154,22 @@ def read_granule(source: Any, reading: Reading, grid: Grid | None) -> Iterator[P
         ) from None
 
 
-def _read_beam(beam: Any, reading: Reading, grid: Grid | None) -> Points:
+def _read_beam(beam: Any, label_options: LabelOptions, grid: Grid | None) -> Points:
     from pyproj import CRS
 
     fields = {name: beam[name][:] for name in FILTERS if name in beam}
     if not fields.keys() & _FLAGS:
         raise KeyError("it has no quality flag")
     x, y, crs = beam["lon_lowestmode"][:], beam["lat_lowestmode"][:], CRS(4326)
-    good = good_shots(fields, reading) & (np.abs(y) <= 90)
-    rh, heights = DEFAULT_RH if reading.rh is None else int(reading.rh), np.full(len(x), np.nan)
+    good = good_shots(fields, label_options) & (np.abs(y) <= 90)
+    rh, heights = (
+        DEFAULT_RH if label_options.rh is None else int(label_options.rh),
+        np.full(len(x), np.nan),
+    )
     if grid and len(
         wanted := np.flatnonzero(good & on_grid(*pixel_positions(x, y, crs, grid), grid))
     ):
         rows = slice(wanted[0], wanted[-1] + 1)
         heights[rows] = beam["rh"][rows, rh]
-    gauge = Gauge.of("m", replace(reading, units=None))
-    return Points(x[good], y[good], heights[good], crs, gauge, rh)
+    converter = UnitConverter.of("m", replace(label_options, units=None))
+    return Points(x[good], y[good], heights[good], crs, converter, rh)

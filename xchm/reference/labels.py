@@ -14,7 +14,7 @@ from xchm.core.display import notice
 from xchm.core.grid import Bounds, Grid
 from xchm.core.validation import check_target_name, is_height
 from xchm.core.windows import Window, window_shape
-from xchm.errors import LabelError, some
+from xchm.errors import LabelError, list_some
 
 _RANGES = {"ceiling": (-1e30, 1e30), "cell": (0.1, 100), "sensitivity": (0, 1), "slack": (0, 50)}
 
@@ -26,7 +26,7 @@ Place = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Reading:
+class LabelOptions:
     """The keywords of `rasterize`, which documents them.
 
     ``as_stated`` is no keyword. It keeps the values in their own units, whatever the target's name.
@@ -69,7 +69,7 @@ class Reading:
     def is_height(self) -> bool:
         return self.target == "height" or (is_height(self.target) and not self.as_stated)
 
-    def for_target_in(self, units: str | None) -> Reading:
+    def for_target_in(self, units: str | None) -> LabelOptions:
         """Read for a model or a map that exists. Its canopy_height may be in centimetres."""
         return replace(self, as_stated=units != "m")
 
@@ -173,7 +173,7 @@ def note_outside(names: list[str], files: int) -> None:
     if names:
         notice(
             f"{len(names):,} of the reference's {files:,} files lie outside the cube, and are not "
-            f"used: {some(names, 3)}."
+            f"used: {list_some(names, 3)}."
         )
 
 

@@ -14,9 +14,9 @@ from xchm.core.files import open_file, public_name
 from xchm.core.georeference import named_crs
 from xchm.core.grid import Bounds
 from xchm.core.remote import redact
-from xchm.errors import LabelError, some, warn
-from xchm.reference.labels import Reading
-from xchm.reference.quantities import Gauge, metres_only, vertical_units
+from xchm.errors import LabelError, list_some, warn
+from xchm.reference.labels import LabelOptions
+from xchm.reference.quantities import UnitConverter, metres_only, vertical_units
 
 _CHUNK = 1_000_000
 # The classes of the LAS specification.
@@ -41,7 +41,7 @@ class Returns(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Cloud:
+class PointCloud:
     """Without a ``crs``, it is taken to be in the cube's."""
 
     source: Any
@@ -86,15 +86,17 @@ def _in_local_classes(x: np.ndarray, y: np.ndarray, kind: np.ndarray) -> np.ndar
     return np.isin(kind, [n for n in present if len(np.unique(cells[kind == n])) > half])
 
 
-def open_clouds(sources: Sequence[Any], reading: Reading) -> list[Cloud]:
+def open_point_clouds(sources: Sequence[Any], label_options: LabelOptions) -> list[PointCloud]:
     """A tile whose CRS record is absent or damaged takes the CRS of the tiles around it."""
-    if not reading.is_height:
-        raise LabelError(f"A point cloud gives heights, not {reading.target}. Leave target= out.")
+    if not label_options.is_height:
+        raise LabelError(
+            f"A point cloud gives heights, not {label_options.target}. Leave target= out."
+        )
     headers = [_header(source) for source in sources]
-    stated = [reading.crs_or(None) or _stated_crs(header) for header in headers]
+    stated = [label_options.crs_or(None) or _stated_crs(header) for header in headers]
     known = [i for i, crs in enumerate(stated) if crs]
     unknown = [i for i, crs in enumerate(stated) if not crs and headers[i].point_count]
-    names = some(_name(sources[i]) for i in unknown)
+    names = list_some(_name(sources[i]) for i in unknown)
     advice = f"There is no readable CRS in {names}. Pass it, as crs='EPSG:2154'."
     if known and unknown:
         crs, corners = stated[known[0]], np.array([headers[i].mins[:2] for i in known])
@@ -108,7 +110,7 @@ def open_clouds(sources: Sequence[Any], reading: Reading) -> list[Cloud]:
     keyed = {_keyed_units(headers[i]) for i in known}
     shared_units = keyed.pop() if len(keyed) == 1 else None
     return [
-        _cloud(source, header, crs, _keyed_units(header) or shared_units, reading)
+        _cloud(source, header, crs, _keyed_units(header) or shared_units, label_options)
         for source, header, crs in zip(sources, headers, stated, strict=True)
     ]
 
@@ -126,12 +128,16 @@ def _header(source: Any) -> Any:
     return header
 
 
-def _cloud(source: Any, header: Any, crs: Any, keyed: str | None, reading: Reading) -> Cloud:
+def _cloud(
+    source: Any, header: Any, crs: Any, keyed: str | None, label_options: LabelOptions
+) -> PointCloud:
     declared = vertical_units(crs) or keyed
     if declared is None and crs and crs.is_projected and not metres_only(crs):
-        declared = None if reading.units else crs.axis_info[0].unit_name
+        declared = None if label_options.units else crs.axis_info[0].unit_name
     bounds = (*header.mins[:2].tolist(), *header.maxs[:2].tolist())
-    return Cloud(source, crs, bounds, header.point_count, Gauge.of(declared, reading).factor)
+    return PointCloud(
+        source, crs, bounds, header.point_count, UnitConverter.of(declared, label_options).factor
+    )
 
 
 def _projection_records(header: Any) -> dict[int, bytes]:

@@ -15,24 +15,24 @@ from pathlib import Path
 import numpy as np
 
 from xchm.core.display import notice, progress_bar
-from xchm.core.files import scratch
+from xchm.core.files import temporary_folder
 from xchm.core.grid import Grid
 from xchm.core.windows import Window, window_shape
-from xchm.errors import LabelError, some, warn
+from xchm.errors import LabelError, list_some, warn
 from xchm.reference.labels import (
     MOST_THREADS,
+    LabelOptions,
     Labels,
     Place,
-    Reading,
     block_quantile,
     no_overlap,
     note_outside,
     places_in,
     tile_at,
 )
-from xchm.reference.las import BUILT, GROUND, Cloud, Returns
-from xchm.reference.points import Scattered, pixel_positions
-from xchm.reference.quantities import Gauge, metres_only
+from xchm.reference.las import BUILT, GROUND, PointCloud, Returns
+from xchm.reference.points import SparseLabels, pixel_positions
+from xchm.reference.quantities import UnitConverter, metres_only
 
 _TILE_METRES = 320
 _CELLS = 0.5, 1.0, 2.0, 5.0
@@ -47,7 +47,7 @@ _MOST_COMPANIONS = 2  # A bird may give two or three returns.
 _LOWEST_ISOLATED = 2.0
 
 
-def cloud_labels(clouds: Sequence[Cloud], grid: Grid, reading: Reading) -> Labels:
+def lidar_labels(clouds: Sequence[PointCloud], grid: Grid, label_options: LabelOptions) -> Labels:
     from dask.system import CPU_COUNT
 
     if not metres_only(grid.crs):
@@ -58,13 +58,13 @@ def cloud_labels(clouds: Sequence[Cloud], grid: Grid, reading: Reading) -> Label
         raise no_overlap(clouds[0].bounds, clouds[0].crs or grid.crs, grid, hint)
     _report_outside([cloud for cloud in clouds if cloud not in windows], list(windows))
     natural_cell = _cell_for(list(windows), grid)
-    cell, radius = reading.cell or natural_cell, max(_ISOLATION, 3 * natural_cell)
+    cell, radius = label_options.cell or natural_cell, max(_ISOLATION, 3 * natural_cell)
     side = max(round(_TILE_METRES / grid.pixel_width), 1)
     last_reader = {place: cloud for cloud, w in windows.items() for place in places_in([w], side)}
-    gauge, pixels, counts = Gauge("m", 1.0, reading), [], Counter[str]()
+    converter, pixels, counts = UnitConverter("m", 1.0, label_options), [], Counter[str]()
     total = sum(cloud.count for cloud in windows)
     with (
-        scratch("points") as folder,
+        temporary_folder("points") as folder,
         progress_bar("Reading points", total=total, unit="", unit_scale=True, delay=2) as bar,
         ThreadPoolExecutor(min(CPU_COUNT, MOST_THREADS), "xchm-points") as pool,
     ):
@@ -81,10 +81,10 @@ def cloud_labels(clouds: Sequence[Cloud], grid: Grid, reading: Reading) -> Label
             if (heights := above_ground(points)) is None:
                 return tally | dict.fromkeys(("groundless", "unclassed"), int(own.sum())), None
             tally["groundless"] = int(np.isnan(heights[own]).sum())
-            heights = gauge(heights)
+            heights = converter(heights)
             heights[lone := isolated(points, heights, radius)] = np.nan
             tally["isolated"] = int(own[lone].sum())
-            return tally, _pixels(points, heights, window, grid, cell, reading)
+            return tally, _pixels(points, heights, window, grid, cell, label_options)
 
         for cloud in windows:
             for returns in cloud.chunks():
@@ -108,18 +108,19 @@ def cloud_labels(clouds: Sequence[Cloud], grid: Grid, reading: Reading) -> Label
         raise no_overlap(clouds[0].bounds, clouds[0].crs or grid.crs, grid)
     rows, columns, values = (np.concatenate(part) for part in zip(*pixels, strict=True))
     order = np.argsort(rows, kind="stable")
-    source = Scattered(rows[order], columns[order], values[order])
+    source = SparseLabels(rows[order], columns[order], values[order])
     return Labels(grid, source.places, source, "m", cell=cell)
 
 
-def _report_outside(outside: Sequence[Cloud], used: Sequence[Cloud]) -> None:
+def _report_outside(outside: Sequence[PointCloud], used: Sequence[PointCloud]) -> None:
     note_outside([cloud.name for cloud in outside], len(outside) + len(used))
     if odd := [
         cloud for cloud in outside if cloud.count and cloud.crs not in {c.crs for c in used}
     ]:
         warn(
             f"Some tiles state another CRS than those on the cube ({odd[0].crs.name}), and so lie "
-            f"outside it: {some(cloud.name for cloud in odd)}. If they belong to the same survey, "
+            f"outside it: {list_some(cloud.name for cloud in odd)}. "
+            "If they belong to the same survey, "
             "pass its CRS as crs=."
         )
 
@@ -137,13 +138,13 @@ def _report_points(counts: Counter[str], total: int) -> None:
         )
 
 
-def _corners(cloud: Cloud, grid: Grid) -> np.ndarray:
+def _corners(cloud: PointCloud, grid: Grid) -> np.ndarray:
     """Rows and columns."""
     x, y = np.array(list(product(cloud.bounds[::2], cloud.bounds[1::2]))).T
     return np.array(pixel_positions(x, y, cloud.crs, grid))
 
 
-def _reach(cloud: Cloud, grid: Grid) -> Window | None:
+def _reach(cloud: PointCloud, grid: Grid) -> Window | None:
     corners, margin = _corners(cloud, grid), REACH / grid.pixel_width + 1
     low, high = np.clip([corners.min(1) - margin, corners.max(1) + margin], 0, grid.shape).astype(
         int
@@ -151,7 +152,7 @@ def _reach(cloud: Cloud, grid: Grid) -> Window | None:
     return (slice(low[0], high[0]), slice(low[1], high[1])) if (low < high).all() else None
 
 
-def _cell_for(clouds: Sequence[Cloud], grid: Grid) -> float:
+def _cell_for(clouds: Sequence[PointCloud], grid: Grid) -> float:
     areas = [np.ptp(_corners(cloud, grid), 1).prod() * grid.pixel_width**2 for cloud in clouds]
     density = np.median([c.count / max(area, 1) for c, area in zip(clouds, areas, strict=True)])
     return next((cell for cell in _CELLS if density * cell**2 >= _POINTS_A_CELL), _CELLS[-1])
@@ -163,14 +164,14 @@ def _pixels(
     window: Window,
     grid: Grid,
     cell: float,
-    reading: Reading,
+    label_options: LabelOptions,
 ) -> tuple[np.ndarray, ...]:
     """The labelled rows, columns and values."""
     factor = max(round(grid.pixel_width / cell), 1)
     rows, columns = window_shape(window)
     size = grid.pixel_height / factor, grid.pixel_width / factor
     fine = highest(points, heights, size, (rows * factor, columns * factor))
-    values = block_quantile(fine, factor, reading.quantile)
+    values = block_quantile(fine, factor, label_options.quantile)
     down, across = np.nonzero(np.isfinite(values))
     return down + window[0].start, across + window[1].start, values[down, across]
 
@@ -182,7 +183,7 @@ class _Tiles:
     side: int
     radius: float  # Within which `isolated` looks for other points.
 
-    def add(self, returns: Returns, cloud: Cloud) -> None:
+    def add(self, returns: Returns, cloud: PointCloud) -> None:
         position = np.array(pixel_positions(returns.x, returns.y, cloud.crs, self.grid))
         size = np.array([[self.grid.pixel_height], [self.grid.pixel_width]])
         counts = -(-np.array(self.grid.shape) // self.side)

@@ -14,12 +14,12 @@ from xchm.core.files import public_name, suffix_of, user_path
 from xchm.core.geometry import PARQUET, VECTORS, read_parquet, read_vector
 from xchm.core.grid import Grid, transformer
 from xchm.core.remote import redact
-from xchm.errors import LabelError, some, warn
+from xchm.errors import LabelError, list_some, warn
 from xchm.reference import columns, gedi
 from xchm.reference.columns import decimal_degrees, is_unit, split_units
-from xchm.reference.labels import Reading
+from xchm.reference.labels import LabelOptions
 from xchm.reference.points import Points
-from xchm.reference.quantities import TALLEST_TREE, Gauge, metres_in
+from xchm.reference.quantities import TALLEST_TREE, UnitConverter, metres_in
 from xchm.reference.spreadsheets import (
     SHEETS,
     TEXTS,
@@ -41,7 +41,7 @@ type Measured = tuple[np.ndarray, str | None]  # Numbers, and their units if the
 
 
 @dataclass(frozen=True, eq=False)
-class Survey:
+class PointTable:
     """A table whose ``position`` is two columns of numbers, or one of shapes."""
 
     table: pd.DataFrame
@@ -49,13 +49,13 @@ class Survey:
     crs: Any
 
     @classmethod
-    def open(cls, source: Any, reading: Reading) -> Survey:
-        table = source if isinstance(source, pd.DataFrame) else _open(source, reading.layer)
+    def open(cls, source: Any, label_options: LabelOptions) -> PointTable:
+        table = source if isinstance(source, pd.DataFrame) else _open(source, label_options.layer)
         if not len(table):
             raise LabelError("The reference's table has no rows. Check the file or the selection.")
         table = table if table.index.is_unique else table.reset_index(drop=True)
         shapes = getattr(table, "active_geometry_name", None)
-        crs = reading.crs_or(table.crs if shapes else None)
+        crs = label_options.crs_or(table.crs if shapes else None)
         facts, table = table.attrs, pd.DataFrame(table).rename(columns=str)
         table.attrs = dict(facts)
         names, projected = list(table.columns), bool(crs and crs.is_projected)
@@ -78,11 +78,13 @@ class Survey:
         column = columns.id_column(self.others)
         return self.table[[column]].iloc[:, 0] if column else None
 
-    def points(self, name: str, reading: Reading) -> tuple[Any, Any, np.ndarray, Gauge]:
+    def points(
+        self, name: str, label_options: LabelOptions
+    ) -> tuple[Any, Any, np.ndarray, UnitConverter]:
         """Give x, y, the column's numbers, and what converts those."""
         import shapely
 
-        place, [(values, units)] = self._read({name: reading})
+        place, [(values, units)] = self._read({name: label_options})
         if len(place) == 1:
             if (several := shapely.get_num_coordinates(place[0]) > 1).any():
                 raise LabelError(
@@ -92,12 +94,14 @@ class Survey:
                 )
             place = list(shapely.bounds(place[0]).T[:2])
         x, y = place
-        gauge = Gauge.of(units, reading, self.crs)
-        if reading.is_height and not (units or reading.units or gedi.percentiles([name])):
-            self._refuse_feet(name, gauge.without_codes(values, quiet=True))
-        return x, y, values, gauge
+        converter = UnitConverter.of(units, label_options, self.crs)
+        if label_options.is_height and not (
+            units or label_options.units or gedi.percentiles([name])
+        ):
+            self._refuse_feet(name, converter.without_codes(values, quiet=True))
+        return x, y, values, converter
 
-    def shapes(self, wanted: Mapping[str, Reading]) -> tuple[np.ndarray, list[Measured]]:
+    def shapes(self, wanted: Mapping[str, LabelOptions]) -> tuple[np.ndarray, list[Measured]]:
         """Give the shapes, and the numbers and the units of each column that is wanted."""
         import shapely
 
@@ -107,21 +111,23 @@ class Survey:
         points = shapely.points(*np.nan_to_num(place))
         return np.where(np.isfinite(place).all(0), points, np.array(None)), measured
 
-    def _read(self, wanted: Mapping[str, Reading]) -> tuple[list[np.ndarray], list[Measured]]:
+    def _read(self, wanted: Mapping[str, LabelOptions]) -> tuple[list[np.ndarray], list[Measured]]:
         """All numbers are read together, as they share their decimal mark."""
         axes = self.position if len(self.position) == 2 else []
         cells, units = self.table[[*axes, *wanted]].copy(), {}
         if cells.shape[1] > len(axes) + len(wanted):
-            raise LabelError(f"The reference has two columns named {some(wanted)}. Rename one.")
+            raise LabelError(
+                f"The reference has two columns named {list_some(wanted)}. Rename one."
+            )
         for name, sides in zip(axes, ("EW", "NS"), strict=False):
             angles = decimal_degrees(cells[name], sides, columns.is_longitude(axes[0]))
             cells[name] = split_units(angles)[0]
         for name in wanted:
             cells[name], units[name] = split_units(cells[name])
         small = axes * columns.is_longitude(self.position[0])
-        for name, reading in wanted.items():
-            stated = reading.units or columns.units_of(name) or "m"
-            small += [name] * (reading.is_height and (metres_in(stated) or 0) > 0.05)
+        for name, label_options in wanted.items():
+            stated = label_options.units or columns.units_of(name) or "m"
+            small += [name] * (label_options.is_height and (metres_in(stated) or 0) > 0.05)
         numbers = to_numbers(cells, small)
         place = numbers[:2] if axes else [_parse(self.table[self.position[0]])]
         return place, [
@@ -130,7 +136,7 @@ class Survey:
         ]
 
     def _in_one_unit(
-        self, name: str, values: np.ndarray, typed: pd.Series, reading: Reading
+        self, name: str, values: np.ndarray, typed: pd.Series, label_options: LabelOptions
     ) -> Measured:
         """A cell's own units come first, then its row's, then the header's."""
         header = columns.stated_units(name, self.others)
@@ -141,7 +147,7 @@ class Survey:
             is_length = all(metres_in(unit) for unit in listed.unique())
             if (
                 is_length
-                if reading.is_height
+                if label_options.is_height
                 else not is_length and all(map(is_unit, listed.unique()))
             ):
                 typed = typed.combine_first(listed)
@@ -149,7 +155,7 @@ class Survey:
             return values, header
         units, known = typed.reindex(self.table.index), np.isfinite(values)
         distinct = typed.unique().tolist()
-        fallback = header or reading.units
+        fallback = header or label_options.units
         in_metres = all(metres_in(unit) == 1 for unit in distinct)
         if fallback is None and (in_metres or (len(distinct) == 1 and not metres_in(distinct[0]))):
             fallback = distinct[0]
@@ -157,7 +163,7 @@ class Survey:
         cells = self.table[name]
         refuse_cells(cells[known & units.isna()], "without the units that others have. Add them")
         sizes = units.map({unit: metres_in(unit) for unit in units.dropna().unique()}).astype(float)
-        if units[known].nunique() <= 1 and not (reading.is_height and sizes.notna().any()):
+        if units[known].nunique() <= 1 and not (label_options.is_height and sizes.notna().any()):
             return values, distinct[0]
         refuse_cells(cells[known & sizes.isna()], "in other units than the rest. Convert it")
         # units= may still name the cells that had none, so the result is given in those units.
@@ -219,26 +225,26 @@ def _without_notes(table: pd.DataFrame, position: list[str]) -> pd.DataFrame:
     if notes := [n for n, row in zip(table.index[~placed], others, strict=True) if row]:
         notes = table.index[~kept].intersection(notes).tolist()
     if notes:
-        notice(f"These rows are taken for totals or notes, and are not used: {some(notes)}.")
+        notice(f"These rows are taken for totals or notes, and are not used: {list_some(notes)}.")
     return table[kept]
 
 
-def read_points(source: Any, reading: Reading, grid: Grid | None) -> Iterator[Points]:
-    survey = Survey.open(source, reading)
-    wanted = gedi.DEFAULT_RH if reading.rh is None else int(reading.rh)
+def read_points(source: Any, label_options: LabelOptions, grid: Grid | None) -> Iterator[Points]:
+    survey = PointTable.open(source, label_options)
+    wanted = gedi.DEFAULT_RH if label_options.rh is None else int(label_options.rh)
     survey = replace(survey, table=gedi.with_profile_height(survey.table, wanted))
     heights = gedi.percentiles(survey.others)
     choices = [name for name, rh in heights.items() if rh == wanted] or list(heights)
-    name = columns.value_column(survey.others, reading, choices)
-    if (rh := heights.get(name)) is not None and reading.rh not in (None, rh):
-        raise LabelError(f"rh{reading.rh} is wanted, and the table has {name}. Pass its rh=.")
-    x, y, values, gauge = survey.points(name, reading)
+    name = columns.value_column(survey.others, label_options, choices)
+    if (rh := heights.get(name)) is not None and label_options.rh not in (None, rh):
+        raise LabelError(f"rh{label_options.rh} is wanted, and the table has {name}. Pass its rh=.")
+    x, y, values, converter = survey.points(name, label_options)
     if empty := int((np.isfinite(x + y) & ~np.isfinite(values)).sum()):
         notice(f"{empty:,} of {len(values):,} rows have no value under {name!r}, and are not used.")
-    good = gedi.good_rows(survey.table, reading, rh is not None)
+    good = gedi.good_rows(survey.table, label_options, rh is not None)
     values = np.where(good, values, np.nan)
     if rh is None:
-        values = gauge.without_codes(values)
+        values = converter.without_codes(values)
     x, y = _with_plot_positions(survey, x, y, np.isfinite(values))
     good = np.isfinite(x) & np.isfinite(y) & np.isfinite(values)
     crs, groups = survey.crs_of(x[good], y[good]), None
@@ -246,11 +252,11 @@ def read_points(source: Any, reading: Reading, grid: Grid | None) -> Iterator[Po
     if column and len(survey.position) == 2 and not (crs and crs.is_geographic):
         groups = rows_by_crs(survey.table[column][good], crs, grid)
     for rows, system in groups or [(np.ones(good.sum(), bool), crs)]:
-        yield Points(x[good][rows], y[good][rows], values[good][rows], system, gauge, rh)
+        yield Points(x[good][rows], y[good][rows], values[good][rows], system, converter, rh)
 
 
 def _with_plot_positions(
-    survey: Survey, x: np.ndarray, y: np.ndarray, measured: np.ndarray
+    survey: PointTable, x: np.ndarray, y: np.ndarray, measured: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Give a row without a position that of its plot, and report those that still have none."""
     unplaced = ~np.isfinite(x + y)
@@ -264,14 +270,14 @@ def _with_plot_positions(
         nameless = measured & unplaced & ids.isna().to_numpy()
         if nameless[:last_placed].any():
             raise LabelError(
-                f"Rows {some(rows[nameless])} have a value, but no position and no {column}. If "
-                "they belong to the plot above, as with merged cells, repeat its name in each row."
+                f"Rows {list_some(rows[nameless])} have a value, but no position and no {column}. "
+                "If they belong to the plot above, as with merged cells, repeat its name in each row."
             )
         places = pd.DataFrame({"id": ids, "x": x, "y": y}).dropna().drop_duplicates()
         places = places.drop_duplicates("id", keep=False).set_index("id").reindex(ids)
         x, y = np.where(unplaced, places["x"], x), np.where(unplaced, places["y"], y)
     if (lost := measured & ~np.isfinite(x + y)).any():
-        warn(f"These rows have a value but no position, and are left out: {some(rows[lost])}.")
+        warn(f"These rows have a value but no position, and are left out: {list_some(rows[lost])}.")
     return x, y
 
 

@@ -11,8 +11,8 @@ from xchm.core.display import notice
 from xchm.core.grid import Bounds, Grid, check_convertible, transformer
 from xchm.core.windows import Window, window_shape
 from xchm.errors import LabelError, warn
-from xchm.reference.labels import SIDE, Labels, Reading, no_overlap
-from xchm.reference.quantities import Gauge, common_units
+from xchm.reference.labels import SIDE, LabelOptions, Labels, no_overlap
+from xchm.reference.quantities import UnitConverter, common_units
 
 GEDI_SLACK = 10.0  # The standard deviation of a shot's position, in metres.
 
@@ -25,7 +25,7 @@ class Points:
     y: np.ndarray
     values: np.ndarray
     crs: Any
-    gauge: Gauge
+    converter: UnitConverter
     rh: int | None = None
 
     @property
@@ -34,7 +34,7 @@ class Points:
 
 
 @dataclass(frozen=True, eq=False)
-class Scattered:
+class SparseLabels:
     """Labelled pixels, in order of their rows."""
 
     rows: np.ndarray
@@ -70,7 +70,7 @@ def on_grid(rows: np.ndarray, columns: np.ndarray, grid: Grid) -> np.ndarray:
     return (rows >= 0) & (rows < grid.shape[0]) & (columns >= 0) & (columns < grid.shape[1])
 
 
-def point_labels(parts: Iterable[Points], grid: Grid, reading: Reading) -> Labels:
+def point_labels(parts: Iterable[Points], grid: Grid, label_options: LabelOptions) -> Labels:
     found, kinds, last, total, outside = [], set(), None, 0, 0
     for points in parts:
         if len(points.x):
@@ -78,8 +78,8 @@ def point_labels(parts: Iterable[Points], grid: Grid, reading: Reading) -> Label
             inside = on_grid(rows, columns, grid)
             total, outside = total + len(inside), outside + int((~inside).sum())
             if inside.any():
-                kinds.add((points.gauge.units, points.rh))
-                values = points.gauge(points.values[inside])
+                kinds.add((points.converter.units, points.rh))
+                values = points.converter(points.values[inside])
                 pixels = [rows[inside].astype(np.int32), columns[inside].astype(np.int32)]
                 found.append(pd.Series(values, pixels).dropna())
     if last is None:
@@ -93,9 +93,11 @@ def point_labels(parts: Iterable[Points], grid: Grid, reading: Reading) -> Label
     if impossible := total - outside - sum(map(len, found)):
         warn(f"{impossible:,} of {total:,} points have impossible values, and are left out.")
     groups = pd.concat(found).groupby(level=[0, 1])
-    pixels = groups.mean() if reading.quantile is None else groups.quantile(reading.quantile)
+    pixels = (
+        groups.mean() if label_options.quantile is None else groups.quantile(label_options.quantile)
+    )
     rows, columns = (pixels.index.get_level_values(level).to_numpy() for level in (0, 1))
-    source, rh = Scattered(rows, columns, pixels.to_numpy()), next(iter(metrics), None)
+    source, rh = SparseLabels(rows, columns, pixels.to_numpy()), next(iter(metrics), None)
     units = common_units(units for units, _ in kinds)
     slack = GEDI_SLACK * (rh is not None)
     return Labels(grid, source.places, source, units, slack=slack, rh=rh, of_points=True)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from xchm.errors import LabelError, warn
-from xchm.reference.labels import Reading
+from xchm.reference.labels import LabelOptions
 
 _LENGTHS = {
     r"m|met(re|er)s?": 1.0,
@@ -45,21 +45,23 @@ def vertical_units(crs: Any) -> str | None:
 
 
 @dataclass(frozen=True)
-class Gauge:
+class UnitConverter:
     """Brings a reference's raw values into ``units``."""
 
     units: str | None
     factor: float
-    reading: Reading
+    label_options: LabelOptions
     _reported: set[float] = field(default_factory=set, compare=False)
 
     @classmethod
-    def of(cls, declared: str | None, reading: Reading, crs: Any = None) -> Gauge:
+    def of(
+        cls, declared: str | None, label_options: LabelOptions, crs: Any = None
+    ) -> UnitConverter:
         """``units=``, else what the reference declares, else metres. Heights become metres."""
-        if not reading.is_height:
-            return cls(reading.units or declared, 1.0, reading)
-        asks_for_metres = metres_in(reading.units) == 1 and metres_in(declared)
-        stated = declared if asks_for_metres else reading.units or declared
+        if not label_options.is_height:
+            return cls(label_options.units or declared, 1.0, label_options)
+        asks_for_metres = metres_in(label_options.units) == 1 and metres_in(declared)
+        stated = declared if asks_for_metres else label_options.units or declared
         if stated is None and crs and crs.is_projected and not metres_only(crs):
             raise LabelError(
                 f"The reference's CRS counts in {crs.axis_info[0].unit_name}, and it doesn't say "
@@ -70,22 +72,23 @@ class Gauge:
                 f"Heights can't be in {stated!r}. Pass units='m', 'cm' or 'ft', or name another "
                 "quantity with target=."
             )
-        return cls("m", factor, reading)
+        return cls("m", factor, label_options)
 
     def without_codes(self, raw: np.ndarray, quiet: bool = False) -> np.ndarray:
         """Put NaN in place of the numbers that stand for water, snow or no data, and say so."""
-        if self.reading.target == COVARIATE:
+        if self.label_options.target == COVARIATE:
             return raw
         raw = measured(raw)
-        if self.reading.is_height:
+        if self.label_options.is_height:
             codes = _height_codes(raw, self.factor)
         else:
-            codes = _missing_codes(raw, bool(_NEVER_NEGATIVE.search(self.reading.target)))
+            codes = _missing_codes(raw, bool(_NEVER_NEGATIVE.search(self.label_options.target)))
         if not (quiet or self._reported.issuperset(codes)):
             self._reported.update(codes)
             warn(
                 f"The reference holds {', '.join(f'{code:g}' for code in codes)}, which can't be "
-                f"its {self.reading.target}. xchm takes that for a code, as for water, snow or no "
+                f"its {self.label_options.target}. xchm takes that for a code, "
+                "as for water, snow or no "
                 "data, and gives no label there."
             )
         return np.where(np.isin(raw, codes), np.nan, raw) if codes else raw
@@ -93,10 +96,10 @@ class Gauge:
     def __call__(self, raw: np.ndarray) -> np.ndarray:
         """NaN for nodata and the odd impossible height. Many of those are refused."""
         values = (measured(raw) * self.factor).astype(np.float32)
-        if not self.reading.is_height:
+        if not self.label_options.is_height:
             return values
         impossible = (values < _LOWEST_CANOPY) | (values > TALLEST_TREE)
-        share = _STRAY_SHARE if self.reading.ceiling is None else 0.25
+        share = _STRAY_SHARE if self.label_options.ceiling is None else 0.25
         known = np.count_nonzero(np.isfinite(values))
         if np.count_nonzero(impossible) > max(share * known, min(_STRAY_COUNT, known / 2)):
             raise LabelError(

@@ -16,19 +16,19 @@ import xarray as xr
 from xchm.core.files import public_name, suffix_of, user_path
 from xchm.core.georeference import north_up
 from xchm.core.grid import Bounds, Grid
-from xchm.core.raster_files import FileMask, file_mask, rotated_transform, turned
+from xchm.core.raster_files import FileMask, file_mask, rotated_transform, unrotate
 from xchm.core.windows import Window, spans
 from xchm.errors import LabelError
 from xchm.reference.labels import (
     LEAST_COVER,
+    LabelOptions,
     Labels,
-    Reading,
     block_quantile,
     no_overlap,
     note_outside,
     places_in,
 )
-from xchm.reference.quantities import Gauge, common_units, vertical_units
+from xchm.reference.quantities import UnitConverter, common_units, vertical_units
 
 _NODATA = "_FillValue", "nodata", "missing_value"
 
@@ -38,7 +38,7 @@ Extent = tuple[int, int, int, int]  # Top, bottom, left and right.
 
 
 @dataclass(frozen=True, eq=False)
-class Raster:
+class ReferenceRaster:
     """``missing`` is a value that stands for none, besides those that the raster declares."""
 
     values: xr.DataArray
@@ -81,10 +81,10 @@ def _decode(raster: xr.DataArray, name: str, window: Window) -> np.ndarray:
     return values * attrs.get("scale_factor", 1) + attrs.get("add_offset", 0)
 
 
-def open_raster(source: Any, reading: Reading, grid: Grid | None) -> Raster:
+def open_raster(source: Any, label_options: LabelOptions, grid: Grid | None) -> ReferenceRaster:
     is_open = isinstance(source, xr.DataArray | xr.Dataset)
     name = "the reference" if is_open else public_name(source)
-    raster = source if is_open else _open_file(source, reading.layer)
+    raster = source if is_open else _open_file(source, label_options.layer)
     if isinstance(raster, xr.Dataset):
         raster = raster.set_coords([name for name in raster if not raster[name].ndim])
         if len(raster) != 1:
@@ -99,7 +99,7 @@ def open_raster(source: Any, reading: Reading, grid: Grid | None) -> Raster:
     mask = file_mask(raster, own)
     if mask and mask.alpha and raster.sizes.get("band") == 2:
         raster = raster.isel(band=0)
-    raster, crs = _one_layer(raster, name), reading.crs_or(own.crs)
+    raster, crs = _one_layer(raster, name), label_options.crs_or(own.crs)
     if crs is None:
         if not (grid and np.array_equal(own.x, grid.x) and np.array_equal(own.y, grid.y)):
             raise LabelError(f"There is no CRS in {name}. Pass it, as crs='EPSG:2154'.")
@@ -109,7 +109,7 @@ def open_raster(source: Any, reading: Reading, grid: Grid | None) -> Raster:
             f"The CRS of {name} is a local one ({crs.name}), so its place on Earth is unknown. "
             "Find the true CRS. Pass it, as crs='EPSG:2154'."
         )
-    return Raster(raster, replace(own, crs=crs), name, mask)
+    return ReferenceRaster(raster, replace(own, crs=crs), name, mask)
 
 
 def _one_layer(raster: xr.DataArray, name: str) -> xr.DataArray:
@@ -122,7 +122,7 @@ def _one_layer(raster: xr.DataArray, name: str) -> xr.DataArray:
 
 
 def _turned(raster: xr.DataArray, transform: Any, name: str) -> xr.DataArray:
-    values, grid = turned(partial(_decode, raster, name), raster.shape, transform, None)
+    values, grid = unrotate(partial(_decode, raster, name), raster.shape, transform, None)
     decoded = {*_NODATA, "scale_factor", "add_offset"}
     attrs = {key: value for key, value in raster.attrs.items() if key not in decoded}
     result = xr.DataArray(values, {"y": grid.y, "x": grid.x}, ("y", "x"), raster.name, attrs)
@@ -185,12 +185,12 @@ class _Mosaic:
     """Tiles whose pixels line up with ``grid``, by their extents on it. The first lies on top."""
 
     grid: Grid
-    tiles: dict[Extent, tuple[Raster, Gauge]]
+    tiles: dict[Extent, tuple[ReferenceRaster, UnitConverter]]
 
     def read(self, extent: Extent) -> np.ndarray | None:
         top, bottom, left, right = extent
         values = None
-        for (north, south, west, east), (raster, gauge) in self.tiles.items():
+        for (north, south, west, east), (raster, converter) in self.tiles.items():
             rows = slice(max(top, north), min(bottom, south))
             columns = slice(max(left, west), min(right, east))
             if rows.start < rows.stop and columns.start < columns.stop:
@@ -198,13 +198,16 @@ class _Mosaic:
                     values = np.full((bottom - top, right - left), np.nan, np.float32)
                 part = values[_moved(rows, top), _moved(columns, left)]
                 raw = raster.read((_moved(rows, north), _moved(columns, west)))
-                found = gauge(gauge.without_codes(raw))
+                found = converter(converter.without_codes(raw))
                 np.copyto(part, found, where=np.isnan(part))
         return values
 
 
 def raster_labels(
-    rasters: Sequence[Raster], grid: Grid, reading: Reading, nearest: bool = False
+    rasters: Sequence[ReferenceRaster],
+    grid: Grid,
+    label_options: LabelOptions,
+    nearest: bool = False,
 ) -> Labels:
     """``nearest`` takes the value at each pixel's centre, in place of an aggregate."""
     # rasterio means to hide this from its in-memory rasters, in a way that fails between threads.
@@ -216,13 +219,14 @@ def raster_labels(
     declared = {raster.units for raster in rasters} - {None}
     shared = declared.pop() if len(declared) == 1 else None
     gauges = {
-        raster: Gauge.of(raster.units or shared, reading, raster.grid.crs) for raster in windows
+        raster: UnitConverter.of(raster.units or shared, label_options, raster.grid.crs)
+        for raster in windows
     }
     mosaics: list[_Mosaic] = []
-    for raster, gauge in gauges.items():
-        _place(raster, gauge, mosaics)
-    units = common_units(gauge.units for gauge in gauges.values())
-    source = partial(_read, mosaics, grid, reading.quantile, nearest)
+    for raster, converter in gauges.items():
+        _place(raster, converter, mosaics)
+    units = common_units(converter.units for converter in gauges.values())
+    source = partial(_read, mosaics, grid, label_options.quantile, nearest)
     return Labels(grid, places_in(windows.values()), source, units)
 
 
@@ -232,7 +236,7 @@ def _lined_up(part: Grid, grid: Grid) -> Extent | None:
     return corner[0], corner[0] + part.shape[0], corner[1], corner[1] + part.shape[1]
 
 
-def _place(raster: Raster, gauge: Gauge, mosaics: list[_Mosaic]) -> None:
+def _place(raster: ReferenceRaster, converter: UnitConverter, mosaics: list[_Mosaic]) -> None:
     own = raster.grid
     for mosaic in mosaics:
         if extent := _lined_up(own, mosaic.grid):
@@ -241,9 +245,9 @@ def _place(raster: Raster, gauge: Gauge, mosaics: list[_Mosaic]) -> None:
                     f"{mosaic.tiles[extent][0].name} and {raster.name} cover the same ground, so "
                     "they are not tiles of one map. Pass a pattern, such as 'tiles/*_chm.tif'."
                 )
-            mosaic.tiles[extent] = raster, gauge
+            mosaic.tiles[extent] = raster, converter
             return
-    mosaics.append(_Mosaic(own, {(0, own.shape[0], 0, own.shape[1]): (raster, gauge)}))
+    mosaics.append(_Mosaic(own, {(0, own.shape[0], 0, own.shape[1]): (raster, converter)}))
 
 
 def _read(

@@ -17,21 +17,21 @@ import xarray as xr
 from xchm.core.display import notice
 from xchm.core.files import open_file, public_name, suffix_of, user_path, zip_members
 from xchm.core.geometry import VECTORS, is_hidden, vector_files
-from xchm.core.georeference import located
+from xchm.core.georeference import require_grid
 from xchm.core.grid import Bounds, Grid
-from xchm.core.raster_files import is_large, lazily
+from xchm.core.raster_files import is_large, lazy_array
 from xchm.core.validation import check_keywords
-from xchm.errors import CubeError, LabelError, some
+from xchm.errors import CubeError, LabelError, list_some
 from xchm.reference.gedi import read_granule
-from xchm.reference.labels import Labels, Reading
-from xchm.reference.las import open_clouds
-from xchm.reference.lidar import cloud_labels
+from xchm.reference.labels import LabelOptions, Labels
+from xchm.reference.las import open_point_clouds
+from xchm.reference.lidar import lidar_labels
 from xchm.reference.point_tables import read_points
 from xchm.reference.points import Points, point_labels
 from xchm.reference.rasters import open_raster, raster_labels, raster_tables
 from xchm.reference.spreadsheets import SHEETS, TEXTS
 
-KEYWORDS = frozenset(field.name for field in fields(Reading)) - {"as_stated"}
+KEYWORDS = frozenset(field.name for field in fields(LabelOptions)) - {"as_stated"}
 
 # A path, a folder, a pattern, an open object, or a list of these.
 Reference = Any
@@ -50,7 +50,7 @@ _GRID_TEXT = re.compile(
 
 
 def rasterize(
-    data: xr.Dataset | xr.DataArray, /, reference: Reference, **reading: Any
+    data: xr.Dataset | xr.DataArray, /, reference: Reference, **label_options: Any
 ) -> xr.DataArray:
     """The labels that ``fit`` would train on, on the grid of a cube, a map or any raster.
 
@@ -93,11 +93,11 @@ def rasterize(
     >>> int(labels.count()), round(float(labels.max()), 2), labels.units
     (1, 30.48, 'm')
     """
-    check_keywords(reading, KEYWORDS)
-    how = Reading(**reading)
-    _, grid, flips = located(data, "cube", CubeError)
-    labels = open_labels(reference, grid, how)
-    values = lazily(labels.read, grid.shape) if is_large(grid.shape) else _whole(labels)
+    check_keywords(label_options, KEYWORDS)
+    how = LabelOptions(**label_options)
+    _, grid, flips = require_grid(data, "cube", CubeError)
+    labels = grid_labels(reference, grid, how)
+    values = lazy_array(labels.read, grid.shape) if is_large(grid.shape) else _whole(labels)
     stated = {
         "units": labels.units,
         "aggregate": how.aggregate,
@@ -115,29 +115,31 @@ def _whole(labels: Labels) -> np.ndarray:
     return values
 
 
-def open_labels(reference: Reference, grid: Grid, reading: Reading) -> Labels:
-    kind, parts = _classify(reference, reading.layer)
+def grid_labels(reference: Reference, grid: Grid, label_options: LabelOptions) -> Labels:
+    kind, parts = _classify(reference, label_options.layer)
     if kind == "rasters":
-        labels = raster_labels([open_raster(part, reading, grid) for part in parts], grid, reading)
+        labels = raster_labels(
+            [open_raster(part, label_options, grid) for part in parts], grid, label_options
+        )
     elif kind == "point clouds":
-        labels = cloud_labels(open_clouds(parts, reading), grid, reading)
+        labels = lidar_labels(open_point_clouds(parts, label_options), grid, label_options)
     else:
-        labels = point_labels(_points(kind, parts, reading, grid), grid, reading)
-    slack = labels.slack if reading.slack is None else reading.slack
-    return replace(labels, ceiling=reading.ceiling, slack=slack)
+        labels = point_labels(_points(kind, parts, label_options, grid), grid, label_options)
+    slack = labels.slack if label_options.slack is None else label_options.slack
+    return replace(labels, ceiling=label_options.ceiling, slack=slack)
 
 
-def lonlat_bounds(reference: Reference, reading: Reading) -> Bounds:
+def lonlat_bounds(reference: Reference, label_options: LabelOptions) -> Bounds:
     from rasterio.warp import transform_bounds
 
-    kind, parts = _classify(reference, reading.layer)
+    kind, parts = _classify(reference, label_options.layer)
     found: list[Any]
     if kind == "rasters":
-        found = [open_raster(part, reading, None).grid for part in parts]
+        found = [open_raster(part, label_options, None).grid for part in parts]
     elif kind == "point clouds":
-        found = open_clouds(parts, reading)
+        found = open_point_clouds(parts, label_options)
     elif kind == "tables":
-        found = [points for points in _points(kind, parts, reading, None) if len(points.x)]
+        found = [points for points in _points(kind, parts, label_options, None) if len(points.x)]
     else:
         raise LabelError("GEDI granules circle the globe. Name the region with bbox= or geometry=.")
     if not found or any(part.crs is None for part in found):
@@ -147,10 +149,10 @@ def lonlat_bounds(reference: Reference, reading: Reading) -> Bounds:
 
 
 def _points(
-    kind: str, parts: Sequence[Any], reading: Reading, grid: Grid | None
+    kind: str, parts: Sequence[Any], label_options: LabelOptions, grid: Grid | None
 ) -> Iterator[Points]:
     for part in parts:
-        yield from (read_points if kind == "tables" else read_granule)(part, reading, grid)
+        yield from (read_points if kind == "tables" else read_granule)(part, label_options, grid)
 
 
 def _classify(reference: Reference, layer: str | None) -> tuple[str, list[Any]]:
@@ -180,7 +182,8 @@ def _expand(entry: Any, layer: str | None) -> list[Any]:
     if not 0 < len(tables) < len(files):
         return files
     notice(
-        f"These are taken for the tiles' index or notes, and not used: {some(sorted(tables), 3)}."
+        f"These are taken for the tiles' index or notes, and not used: "
+        f"{list_some(sorted(tables), 3)}."
     )
     return [file for file in files if file not in tables]
 

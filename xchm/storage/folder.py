@@ -11,8 +11,15 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from xchm.core.files import drafts_in, public_name, put_in_place, scratch, user_path, writing_to
-from xchm.core.remote import TransferError, filesystem, patiently
+from xchm.core.files import (
+    atomic_replace,
+    public_name,
+    temporary_folder,
+    temporary_folder_in,
+    user_path,
+    writing_to,
+)
+from xchm.core.remote import TransferError, filesystem, retry
 from xchm.errors import StoreError, XchmError
 from xchm.options import OPTIONS
 
@@ -96,7 +103,7 @@ class Folder:
     def take(self, source: Path, name: str) -> None:
         """Move a file in from `drafts`."""
         Path(self.url, name).parent.mkdir(parents=True, exist_ok=True)
-        put_in_place(source, Path(self.url, name))
+        atomic_replace(source, Path(self.url, name))
 
     def alone(self) -> AbstractContextManager[Any]:
         """Keep other runs out, until the block or the process ends."""
@@ -114,7 +121,7 @@ class Folder:
 
     def drafts(self) -> AbstractContextManager[Path]:
         """Where to make files for `take`."""
-        return drafts_in(Path(self.url), "drafts-")
+        return temporary_folder_in(Path(self.url), "drafts-")
 
     def move(self, moves: Mapping[str, str]) -> None:
         for old, new in moves.items():
@@ -141,7 +148,7 @@ class _Bucket(Folder):
 
     def _do[T](self, action: Callable[[Any, str], T]) -> T:
         try:
-            return patiently(lambda: action(*filesystem(self.url, self.options)), self._attempts)
+            return retry(lambda: action(*filesystem(self.url, self.options)), self._attempts)
         except TransferError as error:
             raise StoreError(
                 f"Can't use the store {self} ({error}). Check its address, the credentials and "
@@ -185,7 +192,7 @@ class _Bucket(Folder):
         return nullcontext()  # fsspec has no locks.
 
     def drafts(self) -> AbstractContextManager[Path]:
-        return scratch("drafts")
+        return temporary_folder("drafts")
 
     def move(self, moves: Mapping[str, str]) -> None:
         def copy(old: str) -> None:

@@ -15,12 +15,12 @@ from xchm.core.files import check_suffix
 from xchm.core.georeference import north_up
 from xchm.core.grid import Grid
 from xchm.core.windows import spans
-from xchm.errors import StoreError, XchmError, some, warn
+from xchm.errors import StoreError, XchmError, list_some, warn
 from xchm.imagery.origins import sliceable
 from xchm.mapping.attributes import FOOTPRINT
 from xchm.storage.folder import Folder, open_folder
-from xchm.storage.layout import Layout, as_map, rasters_of
-from xchm.storage.zarr import open_map, write_map
+from xchm.storage.layout import Layout, rasters_of, storable_map
+from xchm.storage.zarr_store import open_map, write_map
 
 _WORK = ".xchm-cog"
 
@@ -62,11 +62,13 @@ def to_cog(
     -------
     The files, such as ``height.tif`` or ``height_2023.tif``.
     """
-    data, target = as_map(data), open_folder(folder, storage_options)
+    data, target = storable_map(data), open_folder(folder, storage_options)
     check_cog_folder(data, target, overwrite)
     files, work = _files(data), open_folder(f"{target.url}/{_WORK}", storage_options)
     if others := [n for n in data if n not in rasters_of(data) and data[n].ndim]:
-        warn(f"These variables are no rasters of numbers, and are not written: {some(others)}.")
+        warn(
+            f"These variables are no rasters of numbers, and are not written: {list_some(others)}."
+        )
     with work.alone():
         if any(sliceable(data[name].variable) is None for name in rasters_of(data)):
             store = open_folder(f"{work.url}/map.zarr", storage_options)

@@ -12,9 +12,9 @@ from typing import Any
 
 import msgspec
 
-from xchm.errors import StoreError, some
+from xchm.errors import StoreError, list_some
 from xchm.storage.folder import WORK, Folder
-from xchm.storage.layout import Layout, Place
+from xchm.storage.layout import Layout, TileIndex
 
 _GROUP_FILES = (".zgroup", "zarr.json")  # Of Zarr formats 2 and 3.
 _ADVICE = {
@@ -26,7 +26,7 @@ _ADVICE = {
 }
 
 
-class Entry(msgspec.Struct):
+class JournalEntry(msgspec.Struct):
     """``staged`` keeps the chunks apart while an earlier map is still in the store."""
 
     facts: dict[str, Any]
@@ -52,7 +52,7 @@ class Journal:
     def _home(self) -> str:
         return f"{WORK}/{self.id}"
 
-    def save(self, entry: Entry) -> None:
+    def save(self, entry: JournalEntry) -> None:
         self.folder.write(f"{self._home}/items.txt", "\n".join(entry.facts["item list"]).encode())
         self.folder.write(f"{self._home}/job.json", msgspec.json.encode(entry))
 
@@ -74,20 +74,20 @@ class Journal:
         self.check_open()
         self.folder.write(self._chunk(name), content)
 
-    def mark(self, place: Place) -> None:
+    def mark(self, place: TileIndex) -> None:
         self.folder.write(self._mark(place), b"")
 
-    def is_done(self, place: Place) -> bool:
+    def is_done(self, place: TileIndex) -> bool:
         return self.folder.exists(self._mark(place))
 
     def count_done(self) -> int:
         return len(self.folder.files(f"{self._home}/done"))
 
-    def pending(self, layout: Layout) -> list[Place]:
+    def pending(self, layout: Layout) -> list[TileIndex]:
         """Tiles without a mark, or without one of their files. Those lose their marks."""
         files = self.folder.files()
 
-        def is_whole(place: Place) -> bool:
+        def is_whole(place: TileIndex) -> bool:
             names = (name for _, _, name in layout.chunks(place))
             return all(self._chunk(name) in files or name in files for name in names)
 
@@ -115,7 +115,7 @@ class Journal:
     def _chunk(self, name: str) -> str:
         return f"{self._home}/chunks/{name}" if self.staged else name
 
-    def _mark(self, place: Place) -> str:
+    def _mark(self, place: TileIndex) -> str:
         return f"{self._home}/done/{place[0]}.{place[1]}"
 
 
@@ -123,26 +123,26 @@ def is_finished(folder: Folder) -> bool:
     return any(map(folder.exists, _GROUP_FILES))
 
 
-def find_journals(folder: Folder) -> list[tuple[Journal, Entry]]:
+def find_journals(folder: Folder) -> list[tuple[Journal, JournalEntry]]:
     found = []
     for name in sorted(folder.files(WORK)):
         if name.endswith("/job.json") and name.count("/") == 2:
             try:
-                entry = msgspec.json.decode(folder.read(name), type=Entry)
+                entry = msgspec.json.decode(folder.read(name), type=JournalEntry)
             except msgspec.DecodeError:
                 raise StoreError(f"{folder}/{name} is damaged. Delete it to start over.") from None
             found.append((Journal(folder, name.split("/")[1], entry.staged), entry))
     return found
 
 
-def refuse_other_job(journal: Journal, entry: Entry, facts: Mapping[str, Any]) -> StoreError:
+def refuse_other_job(journal: Journal, entry: JournalEntry, facts: Mapping[str, Any]) -> StoreError:
     changed = [name for name in facts if facts[name] != entry.facts.get(name)]
     name = changed[0]
     old, new = entry.facts.get(name), facts[name]
     advice = _ADVICE.get(name, "To resume it, repeat the call that began it.").format(old=old)
     if name == "item list":
         added, lost = (
-            some(sorted(set(a) - set(b or ())), 5) or "none"
+            list_some(sorted(set(a) - set(b or ())), 5) or "none"
             for a, b in ((new, old), (old or (), new))
         )
         items = f"{journal.folder}/{WORK}/{journal.id}/items.txt"

@@ -10,23 +10,23 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from xchm.core.georeference import located
+from xchm.core.georeference import require_grid
 from xchm.core.windows import STRIP, TILE
 from xchm.errors import XchmError
 from xchm.mapping.attributes import without_plots
 from xchm.mapping.edits import CHECKSUM, GRID
 from xchm.mapping.graph import lasting_name
 
-Place = tuple[int, int]
+TileIndex = tuple[int, int]
 
 
-def as_map(data: xr.Dataset | xr.DataArray) -> xr.Dataset:
+def storable_map(data: xr.Dataset | xr.DataArray) -> xr.Dataset:
     """With dimensions (..., y, x), and a transform that slicing has not left stale."""
     if "xchm_table" in getattr(data, "attrs", {}):
         raise XchmError("This is a table, not a map. Store it with xarray's own .to_zarr().")
     if isinstance(data, xr.DataArray):
         data = data.to_dataset(name=data.name or "values")
-    turned, grid, flips = located(data, "map")
+    turned, grid, flips = require_grid(data, "map")
     named = data if {"y", "x"} <= set(data.dims) else turned.isel(flips)
     data = named.assign_coords(grid.coords(flips)).transpose(..., "y", "x")
     if odd := [name for name in data.variables if not re.fullmatch(r"\w[^/\\]*", str(name))]:
@@ -57,7 +57,7 @@ class Layout:
     def of(cls, result: xr.Dataset | xr.DataArray) -> Layout:
         import dask.array as da
 
-        data = as_map(result)
+        data = storable_map(result)
         names = rasters_of(data)
         first = next((data[name].chunksizes for name in names if data[name].chunks), {})
         # Slicing leaves chunks ragged, and parallel writes to ragged chunks lose pixels.
@@ -81,13 +81,13 @@ class Layout:
     def tile_shape(self) -> tuple[int, int]:
         return next(iter(self.arrays.values())).chunksize[-2:]
 
-    def places(self) -> list[Place]:
+    def places(self) -> list[TileIndex]:
         """The tiles, in the order in which they are best mapped."""
         rows, columns = next(iter(self.arrays.values())).numblocks[-2:]
         strip = max(STRIP // self.tile_shape[1], 1)
         return sorted(product(range(rows), range(columns)), key=lambda p: (p[1] // strip, p))
 
-    def chunks(self, place: Place) -> Iterator[tuple[str, tuple[int, ...], str]]:
+    def chunks(self, place: TileIndex) -> Iterator[tuple[str, tuple[int, ...], str]]:
         """The variable, the index and the file of each chunk of a tile."""
         for name, array in self.arrays.items():
             for leading in np.ndindex(array.numblocks[:-2]):

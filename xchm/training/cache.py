@@ -20,7 +20,7 @@ from xchm.core.files import user_name
 from xchm.core.grid import Grid
 from xchm.core.windows import Window, shifted, tight_window, widen, window_shape
 from xchm.errors import LabelError, StoreError, XchmError
-from xchm.imagery.readers import Windows
+from xchm.imagery.readers import TileReader
 from xchm.imagery.slots import Slot, filled_days
 from xchm.training.sites import Site
 
@@ -172,7 +172,7 @@ def gather(
     slots: Sequence[Slot],
     min_slots: int | None = None,
 ) -> Gathered:
-    readers = [Windows(site.cube, bands, site.rankings) for site in sites]
+    readers = [TileReader(site.cube, bands, site.rankings) for site in sites]
     patches = [
         patch
         for index, (site, reader) in enumerate(zip(sites, readers, strict=True))
@@ -199,7 +199,7 @@ def gather(
 
 
 def _copy_labels(
-    cache: Cache, site: Site, index: int, reader: Windows, slots: Sequence[Slot]
+    cache: Cache, site: Site, index: int, reader: TileReader, slots: Sequence[Slot]
 ) -> Iterator[Patch]:
     days = [filled_days(ranking, slots) for ranking in site.rankings]
     for number, (tile, values) in enumerate(site.labels.tiles()):
@@ -214,13 +214,13 @@ def _copy_labels(
             )
             if reader.archive:  # Only a catalogue's items name their pixels beyond doubt.
                 # A map's identity leaves out which items are skipped, so that it can resume.
-                key = tokenize(reader.identity, reader.archive.passes, period, window)
+                key = tokenize(reader.identity, reader.archive.acquisitions, period, window)
                 patch = replace(patch, imagery=key + IMAGERY)
             patch.save(cache, "all", labels)
             yield patch
 
 
-def _copy_imagery(cache: Cache, patches: Sequence[Patch], readers: Sequence[Windows]) -> None:
+def _copy_imagery(cache: Cache, patches: Sequence[Patch], readers: Sequence[TileReader]) -> None:
     def size(patch: Patch) -> int:
         return 2 * len(readers[0].recipe.bands) * len(patch.days) * int(np.prod(patch.grid.shape))
 

@@ -37,7 +37,7 @@ _STEPS = 100, 10_000
 
 
 @dataclass(frozen=True)
-class Habits:
+class TrainingDefaults:
     """What suits an architecture. The last three are shares of the batches or crops."""
 
     rate: float
@@ -46,20 +46,20 @@ class Habits:
     shifted: float
     pasted: float
 
-    def for_rough_labels(self) -> Habits:
+    def for_rough_labels(self) -> TrainingDefaults:
         """Labels of doubtful position are soon learnt by heart, and need true surroundings."""
         return replace(self, epochs=self.epochs / 4, pasted=0.0)
 
 
 HABITS = {
-    "convlstm": Habits(rate=0.3, epochs=24, thinned=0.75, shifted=0.15, pasted=0.5),
-    "attention": Habits(rate=1.0, epochs=50, thinned=0.85, shifted=0.15, pasted=0.5),
-    "mean": Habits(rate=0.5, epochs=15, thinned=0.35, shifted=0.0, pasted=0.5),
+    "convlstm": TrainingDefaults(rate=0.3, epochs=24, thinned=0.75, shifted=0.15, pasted=0.5),
+    "attention": TrainingDefaults(rate=1.0, epochs=50, thinned=0.85, shifted=0.15, pasted=0.5),
+    "mean": TrainingDefaults(rate=0.5, epochs=15, thinned=0.35, shifted=0.0, pasted=0.5),
 }
 
 
 @dataclass(frozen=True)
-class Recipe:
+class TrainingConfig:
     """Keywords of `fit`, which documents them. Zero or None waits for `settled`."""
 
     optimizer: str = "muon"
@@ -75,7 +75,7 @@ class Recipe:
     max_steps: int = 0
 
     @classmethod
-    def of(cls, preset: str, keywords: dict[str, Any]) -> Recipe:
+    def of(cls, preset: str, keywords: dict[str, Any]) -> TrainingConfig:
         check_choice("recipe", preset, PRESETS)
         given = {name: value for name, value in keywords.items() if value is not None}
         for name, value in given.items():
@@ -86,14 +86,16 @@ class Recipe:
                 given[name] = check_range(name, value, *_RANGES[name])
         return cls(**PRESETS[preset] | given)
 
-    def settled(self, habits: Habits, labels: int, density: float, tuning: bool) -> Recipe:
+    def settled(
+        self, defaults: TrainingDefaults, labels: int, density: float, tuning: bool
+    ) -> TrainingConfig:
         """``density`` is the labelled share of the pixels around a typical label."""
         rate, weight_decay = _OPTIMISERS[self.optimizer]
         if self.optimizer == "muon":
-            rate *= habits.rate * (_FINE_TUNING if tuning else 1)
+            rate *= defaults.rate * (_FINE_TUNING if tuning else 1)
         crop, batch = _SPARSE if density < _SPARSE_BELOW else _DENSE
         crop, batch = self.crop or crop, self.batch or batch
-        steps = habits.epochs * labels / (batch * (1 + density * (crop**2 - 1)))
+        steps = defaults.epochs * labels / (batch * (1 + density * (crop**2 - 1)))
         return replace(
             self,
             learning_rate=self.learning_rate or rate,
@@ -104,4 +106,4 @@ class Recipe:
         )
 
 
-KEYWORDS = frozenset(field.name for field in fields(Recipe))
+KEYWORDS = frozenset(field.name for field in fields(TrainingConfig))

@@ -9,9 +9,9 @@ import torch
 from xchm.networks.inputs import log_pixels
 from xchm.training.cache import CONTEXT, Cache, Patch
 from xchm.training.sampler import thin_dates
-from xchm.training.split import Split
+from xchm.training.split import BlockSplit
 from xchm.uncertainty import applicability
-from xchm.uncertainty.applicability import Familiarity
+from xchm.uncertainty.applicability import Applicability
 
 _LABELS, _SPECTRA = 100_000, 200_000
 _NEARBY = 15  # The side in pixels over which density is taken.
@@ -33,7 +33,7 @@ class Statistics:
     density: float
 
 
-def describe(cache: Cache, split: Split) -> Statistics:
+def describe(cache: Cache, split: BlockSplit) -> Statistics:
     from scipy.ndimage import uniform_filter
 
     total, generator = sum(split.counts.values()), np.random.default_rng(0)
@@ -62,7 +62,7 @@ def describe(cache: Cache, split: Split) -> Statistics:
     )
 
 
-def familiar_imagery(cache: Cache, counts: Mapping[Patch, int], min_slots: int) -> Familiarity:
+def familiar_imagery(cache: Cache, counts: Mapping[Patch, int], min_slots: int) -> Applicability:
     """With all dates, and with as few as the model accepts in the light of other years."""
     from scipy.ndimage import maximum_filter
 
@@ -83,4 +83,4 @@ def familiar_imagery(cache: Cache, counts: Mapping[Patch, int], min_slots: int) 
             found, seen = applicability.describe(means[:, :, some][dates])
             light = generator.normal(0, _BRIGHTNESS if draw else 0, len(some))
             spectra.append((found + light)[:, seen])
-    return applicability.fit_familiarity(np.concatenate(spectra, 1), cells)
+    return applicability.fit_applicability(np.concatenate(spectra, 1), cells)

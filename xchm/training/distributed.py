@@ -16,14 +16,14 @@ from xchm.core.parallel import current_worker, on_cluster, thread_count
 from xchm.engines.devices import choose_device
 from xchm.errors import XchmError
 from xchm.training.cache import Cache
-from xchm.training.trainer import Job, Progress, run_leg
+from xchm.training.trainer import MemberState, TrainingJob, train_interval
 
-Submit = Callable[[Progress], "Future[Progress]"]
+Submit = Callable[[MemberState], Future[MemberState]]
 
 
 def train(
-    job: Job, cache: Cache, starts: Sequence[Progress], names: Sequence[str]
-) -> list[Progress]:
+    job: TrainingJob, cache: Cache, starts: Sequence[MemberState], names: Sequence[str]
+) -> list[MemberState]:
     """``names`` are those of the members' checkpoints."""
     members = [start.resumed(cache.folder / n) for start, n in zip(starts, names, strict=True)]
 
@@ -42,9 +42,9 @@ def train(
         with cache.writing(names[index]) as path:
             members[index].save(path)
 
-    running: dict[Future[Progress], int] = {}
+    running: dict[Future[MemberState], int] = {}
     try:
-        with bar, crew(job, cache, len(members)) as submit:
+        with bar, worker_pool(job, cache, len(members)) as submit:
             running |= {submit(m): i for i, m in enumerate(members) if not m.schedule.is_over}
             while running:
                 for future in wait(running, return_when=FIRST_COMPLETED).done:
@@ -70,7 +70,7 @@ def train(
 
 
 @contextmanager
-def crew(job: Job, cache: Cache, members: int) -> Iterator[Submit]:
+def worker_pool(job: TrainingJob, cache: Cache, members: int) -> Iterator[Submit]:
     from dask.base import get_scheduler
 
     get: Any = get_scheduler()
@@ -83,7 +83,7 @@ def crew(job: Job, cache: Cache, members: int) -> Iterator[Submit]:
         if cluster:
             yield lambda progress: pool.submit(cluster.run, progress)
         else:
-            yield lambda progress: pool.submit(run_leg, job, cache, progress)
+            yield lambda progress: pool.submit(train_interval, job, cache, progress)
     finally:
         if cluster:
             cluster.close()
@@ -93,18 +93,18 @@ def crew(job: Job, cache: Cache, members: int) -> Iterator[Submit]:
 class _Cluster:
     """A worker that can't see the cache gets a copy on its own disk, when it first needs one."""
 
-    def __init__(self, client: Any, job: Job, cache: Cache) -> None:
+    def __init__(self, client: Any, job: TrainingJob, cache: Cache) -> None:
         self.client, self.cache = client, cache
         # As a task's result, the job outlives the workers that hold it.
         self.job = client.submit(_unpack, (job,), key=f"xchm-job-{cache.mark}")
         self._copying, self._served = Lock(), set[str]()
 
-    def run(self, progress: Progress) -> Progress:
-        leg, workers = (_leg, self.job, self.cache, progress), None
+    def run(self, progress: MemberState) -> MemberState:
+        leg, workers = (_train_on_worker, self.job, self.cache, progress), None
         while True:
             placing = {"workers": workers, "allow_other_workers": bool(workers)}
             result = self.client.submit(*leg, pure=False, **placing).result()
-            if isinstance(result, Progress):
+            if isinstance(result, MemberState):
                 return result
             workers = [result]
             self._serve(result)
@@ -125,7 +125,7 @@ class _Cluster:
             self.client.run(_forget, self.cache, on_error="ignore")
 
 
-def _unpack(packed: tuple[Job]) -> Job:
+def _unpack(packed: tuple[TrainingJob]) -> TrainingJob:
     return packed[0]
 
 
@@ -137,13 +137,13 @@ def _places_to_look(cache: Cache, worker: Any) -> list[Cache]:
     return [cache, _own_copy(cache, worker)]
 
 
-def _leg(job: Job, cache: Cache, progress: Progress) -> Progress | str:
+def _train_on_worker(job: TrainingJob, cache: Cache, progress: MemberState) -> MemberState | str:
     """Or the worker's address, if it has no data."""
     worker = current_worker()
     for found in _places_to_look(cache, worker):
         with suppress(PermissionError):
             if (found.folder / found.mark).exists():
-                return run_leg(job, found, progress)
+                return train_interval(job, found, progress)
     return worker.address
 
 

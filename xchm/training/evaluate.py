@@ -16,7 +16,7 @@ from xchm.engines.select import Ensemble
 from xchm.model.spec import Spec, Target
 from xchm.training.cache import Cache
 from xchm.training.sampler import thin_dates
-from xchm.training.split import Block, Split, first_blocks
+from xchm.training.split import Block, BlockSplit, first_blocks
 from xchm.uncertainty.calibration import Calibration, Mixture, calibrate
 from xchm.uncertainty.correlogram import Correlation, fit_correlation
 from xchm.uncertainty.metrics import scores
@@ -43,7 +43,7 @@ def threads() -> Iterator[Map]:
 
 
 @dataclass(frozen=True, eq=False)
-class Predictor:
+class BlockPredictor:
     cache: Cache
     ensemble: Ensemble
     target: Target
@@ -66,8 +66,8 @@ class Predictor:
 
 
 def calibrate_and_score(
-    predict: Predictor,
-    split: Split,
+    predict: BlockPredictor,
+    split: BlockSplit,
     min_slots: int,
     generator: np.random.Generator,
     earlier: Spec | None = None,
@@ -173,8 +173,8 @@ def _cut_in_four(ensemble: Ensemble, target: Target, pixels: np.ndarray, days: n
 
 
 def tolerates_rounding(
-    exact: Predictor,
-    rounded: Sequence[Predictor],
+    exact: BlockPredictor,
+    rounded: Sequence[BlockPredictor],
     blocks: Sequence[Block],
     calibration: Calibration,
 ) -> bool:

@@ -18,8 +18,15 @@ from xchm.reference import sources
 from xchm.reference.quantities import check_units
 from xchm.reference.sources import KEYWORDS, Reference
 from xchm.training import config as recipes
-from xchm.training.config import Recipe
-from xchm.training.sites import Design, open_sites, pair, plan_sites, rank_periods, reading_for
+from xchm.training.config import TrainingConfig
+from xchm.training.sites import (
+    EnsembleConfig,
+    label_options_for,
+    open_sites,
+    pair,
+    plan_sites,
+    rank_periods,
+)
 
 _DEFINITION = {"target", "aggregate", "cell", "rh"}
 
@@ -109,23 +116,25 @@ def fit(
     check_keywords(keywords, sources.KEYWORDS | recipes.KEYWORDS | {"recipe", "buffer"})
     keywords |= {"target": target, "units": units, "max_steps": max_steps}
     start = None if init is None else find_model(init)
-    reading = reading_for(start, _among(keywords, sources.KEYWORDS))
-    recipe = Recipe.of(keywords.get("recipe", "default"), _among(keywords, recipes.KEYWORDS))
+    label_options = label_options_for(start, _among(keywords, sources.KEYWORDS))
+    recipe = TrainingConfig.of(
+        keywords.get("recipe", "default"), _among(keywords, recipes.KEYWORDS)
+    )
     generator = np.random.default_rng(seed := check_range("seed", seed, 0, 2**63 - 1))
     check_device(device)
 
     from xchm.training.cache import cache_key, open_cache
     from xchm.training.learner import Stages
-    from xchm.training.split import Rule
+    from xchm.training.split import SplitConfig
 
-    rule = Rule.of(split, keywords.get("buffer"))
+    rule = SplitConfig.of(split, keywords.get("buffer"))
     cubes, references = pair(data, reference)
-    design = Design.of(cubes, architecture, members, start)
+    design = EnsembleConfig.of(cubes, architecture, members, start)
     sites, slots = plan_sites(
-        cubes, references, reading, recipe, design, (dates, period), generator
+        cubes, references, label_options, recipe, design, (dates, period), generator
     )
     with open_cache(cache, cache_key(sites)) as folder:
-        return Stages(folder, sites, slots, design, reading).run(rule, recipe, seed, device)
+        return Stages(folder, sites, slots, design, label_options).run(rule, recipe, seed, device)
 
 
 def _among(keywords: dict[str, Any], names: frozenset[str]) -> dict[str, Any]:
@@ -158,19 +167,19 @@ def calibrate(
     for cube, ranked in zip(cubes, rankings, strict=True):
         check_match(cube, spec)
         check_coverage(cube, spec, ranked)
-    sites = open_sites(cubes, references, rankings, reading_for(model, keywords))
+    sites = open_sites(cubes, references, rankings, label_options_for(model, keywords))
     check_units((site.labels.units for site in sites), spec.target.units, "model")
 
     from xchm.training.cache import cache_key, gather, open_cache
-    from xchm.training.evaluate import Predictor, calibrate_and_score, threads
+    from xchm.training.evaluate import BlockPredictor, calibrate_and_score, threads
     from xchm.training.learner import exact_ensemble
-    from xchm.training.split import Rule, footprints, split_labels
+    from xchm.training.split import SplitConfig, footprints, split_labels
 
     with open_cache(cache, cache_key(sites)) as folder, threads() as map:
         patches = gather(folder, sites, spec.bands, spec.slots, spec.min_slots).patches
-        split = split_labels(folder, sites, patches, Rule("calibration"), spec, generator)
+        split = split_labels(folder, sites, patches, SplitConfig("calibration"), spec, generator)
         ensemble = exact_ensemble(model.networks(), spec.scaling, device)
-        predictor = Predictor(folder, ensemble, spec.target, spec.halo, map)
+        predictor = BlockPredictor(folder, ensemble, spec.target, spec.halo, map)
         found = calibrate_and_score(predictor, split, spec.min_slots, generator, spec)
         _, calibrated_on = footprints(folder, sites, patches, split)
     changes = dict(zip(("calibration", "correlation", "scores"), found, strict=True))

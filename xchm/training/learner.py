@@ -20,24 +20,24 @@ from xchm.model.spec import Spec, Target
 from xchm.networks.base import Network
 from xchm.networks.inputs import Scaling
 from xchm.networks.registry import receptive_radius
-from xchm.reference.labels import Reading
+from xchm.reference.labels import LabelOptions
 from xchm.reference.quantities import common_units
 from xchm.training.cache import CHECKPOINT, Cache, Gathered, gather
-from xchm.training.config import HABITS, Recipe
+from xchm.training.config import HABITS, TrainingConfig
 from xchm.training.dataset import Statistics, describe, familiar_imagery
 from xchm.training.distributed import train
 from xchm.training.evaluate import (
-    Predictor,
+    BlockPredictor,
     calibrate_and_score,
     find_seams,
     needed_halo,
     threads,
     tolerates_rounding,
 )
-from xchm.training.sampler import Batches
-from xchm.training.sites import Design, Site
-from xchm.training.split import Rule, Split, first_blocks, footprints, split_labels
-from xchm.training.trainer import Arrays, Job, Progress, Schedule
+from xchm.training.sampler import CropSampler
+from xchm.training.sites import EnsembleConfig, Site
+from xchm.training.split import BlockSplit, SplitConfig, first_blocks, footprints, split_labels
+from xchm.training.trainer import Arrays, MemberState, Schedule, TrainingJob
 from xchm.uncertainty.calibration import Calibration
 from xchm.uncertainty.correlogram import Correlation
 
@@ -51,23 +51,25 @@ class Stages:
     cache: Cache
     sites: Sequence[Site]
     slots: tuple[Slot, ...]
-    design: Design
-    reading: Reading
+    design: EnsembleConfig
+    label_options: LabelOptions
 
-    def run(self, rule: Rule, recipe: Recipe, seed: int, device: str | None) -> Model:
+    def run(
+        self, rule: SplitConfig, recipe: TrainingConfig, seed: int, device: str | None
+    ) -> Model:
         cache, sites, design, init = self.cache, self.sites, self.design, self.design.init
-        generator, habits = np.random.default_rng([seed, 1]), HABITS[design.architecture]
+        generator, defaults = np.random.default_rng([seed, 1]), HABITS[design.architecture]
         if all(site.labels.slack for site in sites):
-            habits = habits.for_rough_labels()
+            defaults = defaults.for_rough_labels()
         data = gather(cache, sites, design.bands, self.slots)
         split = split_labels(
             cache, sites, data.patches, rule, init.spec if init else None, generator
         )
         facts = describe(cache, split)
-        recipe = recipe.settled(habits, sum(split.counts.values()), facts.density, bool(init))
-        job = Job(
+        recipe = recipe.settled(defaults, sum(split.counts.values()), facts.density, bool(init))
+        job = TrainingJob(
             architecture=design.architecture,
-            batches=Batches(split.counts, len(design.bands), recipe, habits),
+            batches=CropSampler(split.counts, len(design.bands), recipe, defaults),
             validation=first_blocks(split.validation, _STOPPING_PIXELS),
             scaling=(scaling := init.spec.scaling if init else facts.scaling),
             target=self._target(facts),
@@ -113,30 +115,30 @@ class Stages:
         return Model.from_members(spec, weights)
 
     def _target(self, facts: Statistics) -> Target:
-        reading, labels = self.reading, [site.labels for site in self.sites]
-        name, units = reading.target, common_units(found.units for found in labels)
+        label_options, labels = self.label_options, [site.labels for site in self.sites]
+        name, units = label_options.target, common_units(found.units for found in labels)
         mean, std, floor = facts.mean, facts.std, is_height(name) or facts.lowest >= 0
         old = self.design.init and self.design.init.spec.target
         if old and old.name == name and units in (None, old.units):
             units, mean, std, floor = old.units, old.mean, old.std, floor and old.non_negative
         cell = next((float(found.cell) for found in labels if found.cell), None)
         rh = next((found.rh for found in labels if found.rh is not None), None)
-        ceiling = None if reading.ceiling is None else float(reading.ceiling)
-        return Target(name, units, reading.aggregate, mean, std, floor, ceiling, cell, rh)
+        ceiling = None if label_options.ceiling is None else float(label_options.ceiling)
+        return Target(name, units, label_options.aggregate, mean, std, floor, ceiling, cell, rh)
 
-    def _starts(self, seeds: list[int], recipe: Recipe) -> list[Progress]:
+    def _starts(self, seeds: list[int], recipe: TrainingConfig) -> list[MemberState]:
         kind, init = NETWORKS[self.design.architecture], self.design.init
         if init:
             weights = [init.members()[i % init.spec.members] for i in range(len(seeds))]
         else:
             weights = [kind.starting_weights(len(self.design.bands), seed) for seed in seeds]
         pairs = zip(seeds, weights, strict=True)
-        return [Progress(seed, Schedule.of(recipe.max_steps), start) for seed, start in pairs]
+        return [MemberState(seed, Schedule.of(recipe.max_steps), start) for seed, start in pairs]
 
-    def _identity(self, job: Job, data: Gathered) -> str:
+    def _identity(self, job: TrainingJob, data: Gathered) -> str:
         """Of all that the weights depend on, so that only the same fit finds a checkpoint."""
         init, batches = self.design.init, job.batches
-        facts = job.architecture, batches.recipe, batches.habits, job.target, self.slots
+        facts = job.architecture, batches.recipe, batches.defaults, job.target, self.slots
         digest = hashlib.sha256(json.encode([version("xchm"), init and init.identity, *facts]))
         digest.update(data.digest.encode())
         for patch in data.patches:
@@ -161,10 +163,10 @@ def exact_ensemble(networks: Sequence[Network], scaling: Scaling, device: str | 
 
 
 def measure(
-    job: Job,
+    job: TrainingJob,
     cache: Cache,
     members: Sequence[Arrays],
-    split: Split,
+    split: BlockSplit,
     slots: tuple[int, int],
     generator: np.random.Generator,
 ) -> Measured:
@@ -178,7 +180,7 @@ def measure(
         ensemble = exact_ensemble(networks(), job.scaling, job.device)
         seams = find_seams(cache, ensemble, job.target, split.validation, map)
         bar.update()
-        predictor = Predictor(
+        predictor = BlockPredictor(
             cache, ensemble, job.target, needed_halo(seams, full, np.asarray), map
         )
         calibration, correlation, scores = calibrate_and_score(
@@ -186,7 +188,7 @@ def measure(
         )
         bar.update()
         engines = ensemble, *rounding_ensembles(networks(), job.scaling)
-        exact, *rough = (Predictor(cache, engine, job.target, 2, map) for engine in engines)
+        exact, *rough = (BlockPredictor(cache, engine, job.target, 2, map) for engine in engines)
         blocks = first_blocks(split.validation, _ROUNDING_PIXELS)
         tolerates_half = tolerates_rounding(exact, rough, blocks, calibration)
         bar.update()

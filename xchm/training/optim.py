@@ -19,7 +19,7 @@ from xchm.engines.pytorch import upload
 from xchm.engines.select import trainable
 from xchm.networks.base import Network
 from xchm.networks.inputs import Scaling, standardise
-from xchm.training.config import Recipe
+from xchm.training.config import TrainingConfig
 
 _RAREST = 0.02
 _NO_WEIGHT = -1e30
@@ -27,9 +27,13 @@ _NO_WEIGHT = -1e30
 _MOMENTUM = 0.9
 
 
-class Stepper:
+class TrainingStep:
     def __init__(
-        self, network: Network, recipe: Recipe, scaling: Scaling, state: Mapping[str, np.ndarray]
+        self,
+        network: Network,
+        recipe: TrainingConfig,
+        scaling: Scaling,
+        state: Mapping[str, np.ndarray],
     ) -> None:
         self.device, self.loss = network.output.weight.device, recipe.loss
         self.forward, self.optimisers = trainable(network), Optimisers(network, recipe, state)
@@ -71,7 +75,9 @@ def tall_weights(labels: np.ndarray, percentiles: np.ndarray, balance: float) ->
 
 
 class Optimisers:
-    def __init__(self, network: Network, recipe: Recipe, state: Mapping[str, np.ndarray]) -> None:
+    def __init__(
+        self, network: Network, recipe: TrainingConfig, state: Mapping[str, np.ndarray]
+    ) -> None:
         self.parameters, self.recipe = list(network.parameters()), recipe
         rate, decay = recipe.learning_rate, recipe.weight_decay or 0.0
         self.parts: list[torch.optim.Optimizer]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from xchm.training.cache import Cache, Patch
-from xchm.training.config import Habits, Recipe
+from xchm.training.config import TrainingConfig, TrainingDefaults
 
 _CUT_CROPS = 0.15
 _FEWEST_TO_SHIFT = 4
@@ -29,7 +29,7 @@ def thin_dates(dates: int, kept: int, in_a_run: bool, generator: Generator) -> n
     return np.sort(generator.permutation(dates)[:kept])
 
 
-class _Urn:
+class _WeightedSampler:
     """Draws patches in proportion to their labels."""
 
     def __init__(self, counts: Mapping[Patch, int]) -> None:
@@ -39,19 +39,26 @@ class _Urn:
         return self.patches[np.searchsorted(self.ends, generator.integers(self.ends[-1]), "right")]
 
 
-class Batches:
+class CropSampler:
     """Crops are never flipped or turned: the direction of shadows tells height."""
 
     def __init__(
-        self, counts: Mapping[Patch, int], bands: int, recipe: Recipe, habits: Habits
+        self,
+        counts: Mapping[Patch, int],
+        bands: int,
+        recipe: TrainingConfig,
+        defaults: TrainingDefaults,
     ) -> None:
-        self.recipe, self.habits, self.bands = recipe, habits, bands
+        self.recipe, self.defaults, self.bands = recipe, defaults, bands
         self.dates = max(len(patch.days) for patch in counts)
         self.shape = [min(recipe.crop, max(p.grid.shape[axis] for p in counts)) for axis in (0, 1)]
         by_days: defaultdict[bytes, dict[Patch, int]] = defaultdict(dict)
         for patch, count in counts.items():
             by_days[patch.days.tobytes()][patch] = count
-        self._all, self._alike = _Urn(counts), {k: _Urn(alike) for k, alike in by_days.items()}
+        self._all, self._alike = (
+            _WeightedSampler(counts),
+            {k: _WeightedSampler(alike) for k, alike in by_days.items()},
+        )
 
     def draw(self, cache: Cache, generator: Generator) -> Batch:
         def chance(share: float) -> bool:
@@ -62,7 +69,7 @@ class Batches:
             return patch.load(cache, "centres"), patch.load(cache, "training"), patch.pixels(cache)
 
         dates, crops = self.dates, self.recipe.batch
-        if dates > 1 and chance(self.habits.thinned):
+        if dates > 1 and chance(self.defaults.thinned):
             dates = int(generator.integers(dates // 2, dates))
         batch = Batch(
             np.zeros((crops, dates, *self.shape, self.bands), np.int16).transpose(0, 1, 4, 2, 3),
@@ -74,10 +81,10 @@ class Batches:
             slots = len(patch.days)
             kept = thin_dates(slots, min(dates, slots), generator.random() < 1 / 3, generator)
             days[: len(kept)] = patch.days[kept]
-            if slots >= _FEWEST_TO_SHIFT and chance(self.habits.shifted):
+            if slots >= _FEWEST_TO_SHIFT and chance(self.defaults.shifted):
                 kept = (kept + generator.choice([-1, 1])) % slots  # An early or a late year.
             _fill(arrays(patch), kept, pixels, labels, generator)
-            if chance(self.habits.pasted):  # A new edge between two real stands.
+            if chance(self.defaults.pasted):  # A new edge between two real stands.
                 other = self._alike[patch.days.tobytes()].draw(generator)
                 box = tuple(_random_span(size, generator) for size in self.shape)
                 _fill(arrays(other), kept, pixels[:, :, *box], labels[box], generator)

@@ -30,7 +30,7 @@ _SPREAD = 1.5  # A label stands for the pixels within this many errors of its po
 
 
 @dataclass(frozen=True)
-class Rule:
+class SplitConfig:
     """``areas`` are the user's own, by the part that they hold. ``buffer`` is in metres."""
 
     kind: str
@@ -38,7 +38,7 @@ class Rule:
     areas: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, split: Any, buffer: float | None) -> Rule:
+    def of(cls, split: Any, buffer: float | None) -> SplitConfig:
         from xchm.core.geometry import read_area
 
         buffer = None if buffer is None else check_range("buffer", buffer, 0.0, 5000.0)
@@ -87,7 +87,7 @@ def first_blocks(blocks: Sequence[Block], pixels: float) -> Sequence[Block]:
     return blocks[: int(np.searchsorted(covered, pixels)) + 1]
 
 
-class Lattice:
+class BlockGrid:
     """Numbers the blocks of ``side`` pixels. CRSs whose patches overlap use the first one's."""
 
     def __init__(self, patches: Sequence[Patch], side: int) -> None:
@@ -95,7 +95,7 @@ class Lattice:
         self._leaders = _leaders([patch.grid for patch in patches])
 
     @classmethod
-    def fitted(cls, cache: Cache, patches: Sequence[Patch]) -> Lattice:
+    def fitted(cls, cache: Cache, patches: Sequence[Patch]) -> BlockGrid:
         """The largest blocks of which the labels, dense or sparse, fill about 170."""
         side = _SIDES[1]
         for _ in range(3):
@@ -157,7 +157,7 @@ def _system(grid: Grid) -> str:
 
 
 @dataclass(frozen=True, eq=False)
-class Split:
+class BlockSplit:
     """``validation`` stops the training. ``counts`` are each patch's training labels."""
 
     kind: str
@@ -177,16 +177,18 @@ def split_labels(
     cache: Cache,
     sites: Sequence[Site],
     patches: Sequence[Patch],
-    rule: Rule,
+    rule: SplitConfig,
     start: Spec | None,
     generator: np.random.Generator,
-) -> Split:
+) -> BlockSplit:
     """Labels that the model at the ``start`` was trained on are never held out."""
     paper = rule.kind == "random"
-    lattice = Lattice(patches, _PAPERS_TILE) if paper else Lattice.fitted(cache, patches)
+    block_grid = BlockGrid(patches, _PAPERS_TILE) if paper else BlockGrid.fitted(cache, patches)
     for patch in patches:
         _mark(cache, patch, sites[patch.site].landscape, rule, start)
-    every, new, spared = (lattice.census(cache, patches, part) for part in ("all", "new", "spared"))
+    every, new, spared = (
+        block_grid.census(cache, patches, part) for part in ("all", "new", "spared")
+    )
     if (count := every["size"].sum()) < FEWEST_LABELS:
         raise LabelError(
             f"Only {count} pixels have both a label and imagery. Training and calibration need "
@@ -200,26 +202,28 @@ def split_labels(
     ]
     open_parts = [part for part in HELD_OUT if part not in rule.areas]
     chosen = {part: picks[i :: len(open_parts)] for i, part in enumerate(open_parts)}
-    buffer = 0 if paper else max(lattice.side // 8, 1)
+    buffer = 0 if paper else max(block_grid.side // 8, 1)
     if rule.buffer is not None:
         buffer = int(np.ceil(rule.buffer / patches[0].grid.pixel_width - 1e-6))
     blocks: dict[str, list[Block]] = {part: [] for part in HELD_OUT}
     counts = {}
     for patch in patches:
-        parts = _divide(cache, patch, lattice, chosen, rule, buffer, sites[patch.site].labels.slack)
+        parts = _divide(
+            cache, patch, block_grid, chosen, rule, buffer, sites[patch.site].labels.slack
+        )
         for part in HELD_OUT:
-            blocks[part] += lattice.blocks(patch, part, parts[part])
+            blocks[part] += block_grid.blocks(patch, part, parts[part])
         if len(parts["centres"]):
             counts[patch] = len(parts["centres"])
     _check_parts({**blocks, "training": counts}, rule, start)
     validation, test = (
         [found[i] for i in generator.permutation(len(found))] for found in blocks.values()
     )
-    return Split(rule.kind, counts, validation, test, lattice.side, buffer)
+    return BlockSplit(rule.kind, counts, validation, test, block_grid.side, buffer)
 
 
 def footprints(
-    cache: Cache, sites: Sequence[Site], patches: Sequence[Patch], split: Split
+    cache: Cache, sites: Sequence[Site], patches: Sequence[Patch], split: BlockSplit
 ) -> tuple[Footprint, Footprint]:
     """What was trained on, with the buffers, and what was calibrated on."""
     calibrating = HELD_OUT[:1] if split.keeps_test_apart else HELD_OUT
@@ -238,7 +242,9 @@ def footprints(
     return footprint(["all"], HELD_OUT), footprint(calibrating)
 
 
-def _mark(cache: Cache, patch: Patch, landscape: str, rule: Rule, start: Spec | None) -> None:
+def _mark(
+    cache: Cache, patch: Patch, landscape: str, rule: SplitConfig, start: Spec | None
+) -> None:
     """Store the labels that may be held out, and of those the ones that blocks may be drawn for."""
     trained, spared = (
         footprint.covers(patch.grid, landscape)
@@ -252,7 +258,7 @@ def _mark(cache: Cache, patch: Patch, landscape: str, rule: Rule, start: Spec | 
 
 
 def _choose(
-    census: pd.DataFrame, among: int, rule: Rule, generator: np.random.Generator
+    census: pd.DataFrame, among: int, rule: SplitConfig, generator: np.random.Generator
 ) -> list[int]:
     """The rule's share of ``among`` blocks, spread over the labels' range."""
     if census.empty:
@@ -267,9 +273,9 @@ def _choose(
 def _divide(
     cache: Cache,
     patch: Patch,
-    lattice: Lattice,
+    block_grid: BlockGrid,
     chosen: Mapping[str, list[int]],
-    rule: Rule,
+    rule: SplitConfig,
     buffer: int,
     slack: float,
 ) -> dict[str, np.ndarray]:
@@ -278,7 +284,7 @@ def _divide(
 
     margin = buffer + 1  # Held-out ground may lie just outside the patch.
     around, inner = patch.grid.padded(margin), (slice(margin, -margin),) * 2
-    places, labels = lattice.places(around), patch.load(cache, "all")
+    places, labels = block_grid.places(around), patch.load(cache, "all")
     test = rule.inside("test", around) | np.isin(places, chosen.get("test", []))
     validation = rule.inside("validation", around) | np.isin(places, chosen.get("validation", []))
     fresh = patch.load(cache, "fresh")
@@ -306,7 +312,7 @@ def _spread(labels: np.ndarray, reach: float) -> np.ndarray:
     return np.where(distance <= reach, labels[tuple(nearest)], np.nan)
 
 
-def _check_parts(parts: Mapping[str, Sized], rule: Rule, start: Spec | None) -> None:
+def _check_parts(parts: Mapping[str, Sized], rule: SplitConfig, start: Spec | None) -> None:
     for part, found in parts.items():
         if len(found) or (part, rule.kind) == ("training", "calibration"):
             continue

@@ -16,14 +16,14 @@ from safetensors.numpy import save
 
 from xchm.engines.devices import choose_device, one_thread, true_float32, with_fallback
 from xchm.engines.select import NETWORKS, build_ensemble
-from xchm.mapping.scheduling import borrowed
+from xchm.mapping.scheduling import assign_device
 from xchm.model.file import checksum
 from xchm.model.spec import Target
 from xchm.networks.inputs import Scaling
 from xchm.training.cache import Cache
-from xchm.training.evaluate import Predictor
-from xchm.training.optim import Stepper, tall_weights
-from xchm.training.sampler import Batches
+from xchm.training.evaluate import BlockPredictor
+from xchm.training.optim import TrainingStep, tall_weights
+from xchm.training.sampler import CropSampler
 from xchm.training.split import Block
 
 _CHECKS = 12
@@ -34,7 +34,7 @@ _LEAST_INTERVAL = 25
 Arrays = dict[str, np.ndarray]
 _GROUPS = "weights", "kept", "optimisers"
 
-LEG_SECONDS = 2.0
+INTERVAL_SECONDS = 2.0
 _STOPPING_HALO = 4
 # By what share two equally good networks may differ on one block, and on one label.
 _BLOCK_NOISE, _LABEL_NOISE = 0.1, 1.0
@@ -92,7 +92,7 @@ class Schedule(Struct):
 
 
 @dataclass(frozen=True, eq=False)
-class Progress:
+class MemberState:
     """``kept`` are the weights that validated well last."""
 
     seed: int
@@ -108,7 +108,7 @@ class Progress:
             save(arrays, {"schedule": text.decode(), "sha256": checksum(text, arrays)})
         )
 
-    def resumed(self, path: Path) -> Progress:
+    def resumed(self, path: Path) -> MemberState:
         """As the checkpoint has it, if there is one and no power cut has torn it."""
         try:
             with safe_open(path, "numpy") as file:
@@ -124,15 +124,17 @@ class Progress:
         for key, values in arrays.items():
             group, name = key.split("/")
             groups[group][name] = values
-        return Progress(self.seed, msgspec.json.decode(facts["schedule"], type=Schedule), **groups)
+        return MemberState(
+            self.seed, msgspec.json.decode(facts["schedule"], type=Schedule), **groups
+        )
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class TrainingJob:
     """What the members share. ``tuning`` says that their starting weights are worth a check."""
 
     architecture: str
-    batches: Batches
+    batches: CropSampler
     validation: Sequence[Block]
     scaling: Scaling
     target: Target
@@ -141,25 +143,27 @@ class Job:
     device: str | None
 
 
-def run_leg(job: Job, cache: Cache, progress: Progress) -> Progress:
+def train_interval(job: TrainingJob, cache: Cache, progress: MemberState) -> MemberState:
     # Fading gradients become denormal, which some processors handle very slowly.
     torch.set_flush_denormal(True)
     try:
-        with borrowed(job.device) as name, one_thread(), true_float32(), torch.enable_grad():
+        with assign_device(job.device) as name, one_thread(), true_float32(), torch.enable_grad():
             run = partial(_run, job, cache, progress)
             return with_fallback(choose_device(name), run, _has_finite_weights)
     finally:
         torch.set_flush_denormal(False)
 
 
-def _has_finite_weights(progress: Progress) -> bool:
+def _has_finite_weights(progress: MemberState) -> bool:
     return all(np.isfinite(weight).all() for weight in progress.weights.values())
 
 
-def _run(job: Job, cache: Cache, progress: Progress, device: torch.device) -> Progress:
+def _run(
+    job: TrainingJob, cache: Cache, progress: MemberState, device: torch.device
+) -> MemberState:
     recipe, schedule, kept = job.batches.recipe, copy.copy(progress.schedule), progress.kept
     network = NETWORKS[job.architecture].from_weights(progress.weights).to(device)
-    step = Stepper(network, recipe, job.scaling, progress.optimisers)
+    step = TrainingStep(network, recipe, job.scaling, progress.optimisers)
 
     def check() -> Arrays:
         weights = network.weights()
@@ -172,7 +176,7 @@ def _run(job: Job, cache: Cache, progress: Progress, device: torch.device) -> Pr
 
     if job.tuning and not schedule.step:
         kept = check()
-    deadline = time.perf_counter() + LEG_SECONDS
+    deadline = time.perf_counter() + INTERVAL_SECONDS
     while True:
         batch = job.batches.draw(cache, np.random.default_rng([progress.seed, schedule.step]))
         labels = (batch.labels - job.target.mean) / job.target.std
@@ -183,12 +187,14 @@ def _run(job: Job, cache: Cache, progress: Progress, device: torch.device) -> Pr
             kept = check()
         if schedule.is_over or time.perf_counter() > deadline:
             state = step.optimisers.state()
-            return Progress(progress.seed, schedule, network.weights(), kept, state)
+            return MemberState(progress.seed, schedule, network.weights(), kept, state)
 
 
-def _errors(job: Job, cache: Cache, weights: Arrays, device: torch.device) -> np.ndarray:
+def _errors(job: TrainingJob, cache: Cache, weights: Arrays, device: torch.device) -> np.ndarray:
     network = NETWORKS[job.architecture].from_weights(weights)
     ensemble = build_ensemble([network], job.scaling, device, half=False)
     with np.errstate(invalid="ignore", over="ignore"):  # A network may have diverged.
-        estimate, _, labels = Predictor(cache, ensemble, job.target, _STOPPING_HALO)(job.validation)
+        estimate, _, labels = BlockPredictor(cache, ensemble, job.target, _STOPPING_HALO)(
+            job.validation
+        )
         return estimate - labels

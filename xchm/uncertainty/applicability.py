@@ -21,7 +21,7 @@ _CELLS_A_PART, _MOST_PARTS, _NOISE = 150, 16, 3e-4
 _PERCENTILES = np.arange(0.5, 100)
 
 
-class Familiarity(msgspec.Struct, frozen=True):
+class Applicability(msgspec.Struct, frozen=True):
     """A row for each Gaussian: the log of its peak, its centre, and its whitening matrix.
 
     ``rarities`` are percentiles 0.5 to 99.5 of the training cells' negative log density.
@@ -102,7 +102,7 @@ def describe(means: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.log(low + (high - low) * (rank % 1) + _DARK), dates > 0
 
 
-def fit_familiarity(spectra: np.ndarray, cells: int) -> Familiarity:
+def fit_applicability(spectra: np.ndarray, cells: int) -> Applicability:
     """``spectra`` (band, sample) may show each of the ``cells`` several times."""
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.mixture import GaussianMixture
@@ -120,6 +120,6 @@ def fit_familiarity(spectra: np.ndarray, cells: int) -> Familiarity:
         tuple(map(tuple, a.reshape(parts, -1).round(5).tolist()))
         for a in (mixture.means_, matrices)
     )
-    found = Familiarity(tuple(peaks.round(5).tolist()), next(rows), next(rows), (0.0,) * 100)
+    found = Applicability(tuple(peaks.round(5).tolist()), next(rows), next(rows), (0.0,) * 100)
     rarities = np.percentile(found.rarity(spectra), _PERCENTILES).round(5)
     return msgspec.structs.replace(found, rarities=tuple(rarities.tolist()))

@@ -31,19 +31,21 @@ class Coded(NamedTuple):
         return np.bincount(self.places + 1, values, len(self.bins) + 1)[1:]
 
 
-class Tally(NamedTuple):
+class BinnedSums(NamedTuple):
     """Sums, indexed by one or more fine bins."""
 
     sums: pd.DataFrame
     power: int
     base: int = 10
 
-    def merged(self, other: Tally) -> Tally:
+    def merged(self, other: BinnedSums) -> BinnedSums:
         if other.sums.empty or self.sums.empty:
             return self if other.sums.empty else other
         power = max(self.power, other.power)
         sums = pd.concat([self._coarsened(power), other._coarsened(power)])
-        return Tally(sums.groupby(level=list(range(sums.index.nlevels))).sum(), power, self.base)
+        return BinnedSums(
+            sums.groupby(level=list(range(sums.index.nlevels))).sum(), power, self.base
+        )
 
     def _coarsened(self, power: int) -> pd.DataFrame:
         factor = min(self.base ** (power - self.power), 2**62)
@@ -80,13 +82,13 @@ def _shifted(values: np.ndarray, power: int, base: int) -> np.ndarray:
     return values * float(base**power) if power >= 0 else values / float(base**-power)
 
 
-def add_values(sums: pd.DataFrame, values: np.ndarray, coded: Coded) -> Tally:
+def add_values(sums: pd.DataFrame, values: np.ndarray, coded: Coded) -> BinnedSums:
     """Label a tile's sums with their bins, and add the sum of the binned ``value``."""
     sums = sums.assign(value=coded.sums(values)).set_axis(coded.bins)
-    return Tally(sums[sums["count"] > 0].sort_index(), coded.power)
+    return BinnedSums(sums[sums["count"] > 0].sort_index(), coded.power)
 
 
-def histogram(values: np.ndarray, coded: Coded, terms: dict[str, Any] | None = None) -> Tally:
+def histogram(values: np.ndarray, coded: Coded, terms: dict[str, Any] | None = None) -> BinnedSums:
     columns = {"count": None, **(terms or {})}
     sums = {name: coded.sums(column) for name, column in columns.items()}
     return add_values(pd.DataFrame(sums), values, coded)
@@ -139,7 +141,7 @@ class Binning:
             return Coded(places, classes.astype(np.int64), 0)
         return fine_bins(values)
 
-    def finish(self, tally: Tally) -> tuple[pd.DataFrame, np.ndarray, np.ndarray]:
+    def finish(self, tally: BinnedSums) -> tuple[pd.DataFrame, np.ndarray, np.ndarray]:
         """The final bins' sums, and their lower and upper edges. A class's are equal."""
         fine = tally.sums.index.get_level_values(0).to_numpy()
         if self.edges is not None:

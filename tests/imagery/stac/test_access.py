@@ -21,7 +21,7 @@ from tests.helpers import NORTH, WEST, assert_same_map, random_model
 from tests.servers import FAULTS, SECRET, serving
 from xchm import AssetError
 from xchm.imagery.stac import cog, providers
-from xchm.imagery.stac.access import Spool
+from xchm.imagery.stac.access import DiskCache
 from xchm.imagery.stac.items import read_scene
 
 
@@ -215,7 +215,7 @@ def test_tiles_outside_the_geometry_read_nothing_and_blocks_are_fetched_once(tmp
 
 @given(st.lists(st.binary(max_size=45), max_size=40))
 def test_the_spool_gives_what_was_put_or_nothing(contents):
-    spool = Spool(40)
+    spool = DiskCache(40)
     for key, content in enumerate(contents):
         spool.put(key, content)
         assert spool.get(key) == (content if 0 < len(content) <= 40 else None)

@@ -23,10 +23,10 @@ from xchm.core.windows import Window, widen
 from xchm.engines.cpu import winograd
 from xchm.engines.cpu.log_table import make_tables, read_image
 from xchm.engines.cpu.matmul import depths, matmul, pack, quantise_columns, quantise_row
-from xchm.engines.cpu.simd import HAS_PAIRS
+from xchm.engines.cpu.simd import HAS_INT16_PRODUCTS
 from xchm.engines.cpu.winograd import PATCH, STRIP, Array, update_rows
 from xchm.engines.devices import one_thread, true_float32
-from xchm.engines.folding import Folded, borders
+from xchm.engines.folding import FoldedGates, borders
 from xchm.networks.convlstm import ConvLSTM
 from xchm.networks.inputs import Scaling
 from xchm.networks.registry import GATES, HIDDEN
@@ -66,7 +66,7 @@ class Engine(ABC):
 
     def __init__(self, network: ConvLSTM) -> None:
         self.network = network.requires_grad_(False)
-        self.folded = Folded(network)
+        self.folded = FoldedGates(network)
 
     def __call__(self, read: Read, shape: tuple[int, int, int], keep: Window) -> Tensor:
         """Mean and log variance in ``keep``. ``read(date)`` gives an image and its mask."""
@@ -117,7 +117,7 @@ class WinogradEngine(Engine):
         hidden, spare, cell = (part.numpy() for part in state)
         rows, columns = (slice(axis.start - axis.start % PATCH, axis.stop) for axis in needed)
         edges = self.folded.ring.edges(*borders(image)).numpy()
-        _sweep(
+        _forward_date(
             winograd.pad_images(image).numpy(),
             winograd.skip_empty(winograd.patches_in(1, rows, columns), valid, hidden, spare),
             (self.weights, self.depths, self.folded.bias.numpy(), edges),
@@ -147,7 +147,7 @@ def _aligned(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Arra
 
 
 @kernel
-def _sweep(
+def _forward_date(
     image: Array,
     patches: Array,
     terms: tuple[Array, Array, Array, Array],
@@ -163,13 +163,13 @@ def _sweep(
     for start in range(0, len(patches), STRIP):
         strip = patches[start : start + STRIP]
         if units is None:
-            winograd.analyse(image, state[0][0], strip, spectra)
+            winograd.input_transform(image, state[0][0], strip, spectra)
         else:
             for p in range(len(strip)):
-                winograd.analyse(image, state[0][0], strip[p : p + 1], spectra)
+                winograd.input_transform(image, state[0][0], strip[p : p + 1], spectra)
                 quantise_row(spectra, 2 * weights.shape[2], left.view(np.int16), units[0], p)
         matmul(left, weights, depth, units, products, len(strip))
-        winograd.synthesise(products, bias, strip, valid, edges, state, gates)
+        winograd.output_transform(products, bias, strip, valid, edges, state, gates)
 
 
 class BFloat16Engine(Engine):
@@ -219,7 +219,7 @@ def has_bfloat16() -> bool:
     return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
-ROUNDING_ENGINES: list[type[Engine]] = [BFloat16Engine, *[Int16Engine] * HAS_PAIRS]
+ROUNDING_ENGINES: list[type[Engine]] = [BFloat16Engine, *[Int16Engine] * HAS_INT16_PRODUCTS]
 _racing = threading.Lock()
 
 
@@ -229,7 +229,7 @@ def fastest_engine(bands: int) -> type[Engine]:
     bfloat16 is anything from slower than float32 (emulated on AVX-512) to many times faster
     (AMX), while Winograd's saving is fixed, so no instruction flag names the winner.
     """
-    steady = Int16Engine if HAS_PAIRS else WinogradEngine
+    steady = Int16Engine if HAS_INT16_PRODUCTS else WinogradEngine
     if not has_bfloat16():
         return steady
     with _racing:
@@ -255,7 +255,7 @@ def _race(bands: int, steady: type[Engine]) -> type[Engine]:
     return min(kinds, key=seconds)
 
 
-class Trainer:
+class WinogradForward:
     """Gives what ``network(images, valid)`` gives, with the same gradients for its weights.
 
     It keeps its buffers from call to call, so each backward pass must come before the next call.
@@ -266,7 +266,7 @@ class Trainer:
         self._buffers: dict[str, Tensor] = {}
 
     def __call__(self, images: Tensor, valid: Tensor, days: Tensor | None = None) -> Tensor:
-        folded = Folded(self.network)
+        folded = FoldedGates(self.network)
         images, valid = images.transpose(0, 1), valid.transpose(0, 1).contiguous()
         edges = folded.ring.edges(*borders(images.flatten(0, 1))).unflatten(0, images.shape[:2])
         weights = winograd.weight_spectra(folded)
@@ -294,7 +294,7 @@ class _WinogradRecurrence(torch.autograd.Function):
         edges: Tensor,
         images: Tensor,
         valid: np.ndarray,
-        trainer: Trainer,
+        trainer: WinogradForward,
     ) -> Tensor:
         dates, batch, height, width = valid.shape
         patches = winograd.patches_in(batch, slice(0, height), slice(0, width))
@@ -316,10 +316,10 @@ class _WinogradRecurrence(torch.autograd.Function):
             state = (hidden[t % 2], cells[t]), (hidden[1 - t % 2], cells[t + 1])
             for strip, spectrum in zip(strips, spectra[t], strict=True):
                 some = patches[strip]
-                winograd.analyse(padded[t], hidden[t % 2], some, spectrum)
+                winograd.input_transform(padded[t], hidden[t % 2], some, spectrum)
                 matmul(spectrum, packed, depth, None, products, len(some))
                 kept = activations[t, strip]
-                winograd.synthesise(products, offsets, some, valid[t], ring[t], state, kept)
+                winograd.output_transform(products, offsets, some, valid[t], ring[t], state, kept)
         ctx.kept = weights.detach(), edges.shape, valid, patches, cells, spectra, activations
         ctx.trainer = trainer
         return torch.tensor(cells[-1, :, 1 : height + 1, 1 : width + 1]).permute(0, 3, 1, 2)
@@ -340,7 +340,7 @@ class _WinogradRecurrence(torch.autograd.Function):
             around, d_state = (cells[t], cells[t + 1]), (d_hidden, d_cell)
             for strip, spectrum in zip(_strips(patches), spectra[t], strict=True):
                 some, kept = patches[strip], activations[t, strip]
-                winograd.synthesise_back(
+                winograd.output_transform_backward(
                     kept, some, valid[t], d_edges[t], around, d_state, d_products
                 )
                 inputs = torch.from_numpy(spectrum[:, : len(some), : weights.shape[1]])
@@ -349,7 +349,7 @@ class _WinogradRecurrence(torch.autograd.Function):
                 d_bias += d_outputs[winograd.SUM_POINT].sum(0)
                 if t:
                     matmul(d_products, recurrent, depth, None, d_spectrum, len(some))
-                    winograd.analyse_back(d_spectrum, some, d_earlier)
+                    winograd.input_transform_backward(d_spectrum, some, d_earlier)
             d_hidden += d_earlier
             d_earlier[:] = 0
         return d_weights, d_bias, torch.from_numpy(d_edges), None, None, None

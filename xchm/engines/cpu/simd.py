@@ -30,7 +30,7 @@ _FLOATS, _WORDS, _HALVES = (
 )
 
 
-HAS_PAIRS = "+avx2" in INSTRUCTIONS
+HAS_INT16_PRODUCTS = "+avx2" in INSTRUCTIONS
 # Where there is VNNI, LLVM merges this instruction with the sum that follows it.
 _NAME, _WIDTH = (
     ("llvm.x86.avx512.pmaddw.d.512", 16)

@@ -21,7 +21,7 @@ from torch.nn import functional as F
 
 from xchm.core.jit import kernel
 from xchm.engines.cpu.simd import LANES, clip, inlined, load, store
-from xchm.engines.folding import Folded
+from xchm.engines.folding import FoldedGates
 from xchm.networks.registry import GATES, HIDDEN
 
 PATCH = 4
@@ -35,7 +35,7 @@ Array = np.ndarray
 Pixel = tuple[int, int, int]
 
 
-def weight_spectra(folded: Folded) -> Tensor:
+def weight_spectra(folded: FoldedGates) -> Tensor:
     """(36, hidden + 4 × bands, gate)."""
     # Taps 0-2 read the bands as they are, and taps 3-4 a copy shifted by two.
     taps = [0, 1, 2, 5, 3, 4]
@@ -90,25 +90,25 @@ def spectrum_shape(patches: int, channels: int) -> tuple[int, int, int]:
 
 
 @inlined
-def _analyse(d0: Any, d1: Any, d2: Any, d3: Any, d4: Any, d5: Any) -> tuple[Any, ...]:
+def _input_line(d0: Any, d1: Any, d2: Any, d3: Any, d4: Any, d5: Any) -> tuple[Any, ...]:
     a, b, c, d = d4 - 4.0 * d2, d3 - 4.0 * d1, d4 - d2, d3 - d1
     return 4.0 * d0 + a - d2, a + b, a - b, c + 2.0 * d, c - 2.0 * d, d5 - d3 - 4.0 * d
 
 
 @inlined
-def _analyse_back(v0: Any, v1: Any, v2: Any, v3: Any, v4: Any, v5: Any) -> tuple[Any, ...]:
+def _input_line_backward(v0: Any, v1: Any, v2: Any, v3: Any, v4: Any, v5: Any) -> tuple[Any, ...]:
     a, b, c, d = v0 + v1 + v2, v1 - v2, v3 + v4, 2.0 * (v3 - v4) - 4.0 * v5
     return 4.0 * v0, -4.0 * b - d, -4.0 * a - c - v0, b + d - v5, a + c, v5
 
 
 @inlined
-def _synthesise(m0: Any, m1: Any, m2: Any, m3: Any, m4: Any, m5: Any) -> tuple[Any, ...]:
+def _output_line(m0: Any, m1: Any, m2: Any, m3: Any, m4: Any, m5: Any) -> tuple[Any, ...]:
     a, b, c, d = m1 + m2, m1 - m2, m3 + m4, m3 - m4
     return m0 + a + c, b + 2.0 * d, a + 4.0 * c, b + 8.0 * d + m5
 
 
 @inlined
-def _synthesise_back(z0: Any, z1: Any, z2: Any, z3: Any) -> tuple[Any, ...]:
+def _output_line_backward(z0: Any, z1: Any, z2: Any, z3: Any) -> tuple[Any, ...]:
     a, b, c, d = z0 + z2, z1 + z3, z0 + 4.0 * z2, 2.0 * z1 + 8.0 * z3
     return z0, a + b, a - b, c + d, c - d, z3
 
@@ -132,12 +132,12 @@ def _store_points(array: Array, first: int, step: int, p: int, c: int, values: A
 
 
 @inlined
-def _analyse_patch(
+def _input_patch(
     source: Array, at: tuple[int, int, int, int], work: Array, out: Array, p: int, channel: int
 ) -> None:
     n, y, x, c = at
     for row in range(y, y + 6):
-        line = _analyse(
+        line = _input_line(
             load(source, (n, row, x, c)),
             load(source, (n, row, x + 1, c)),
             load(source, (n, row, x + 2, c)),
@@ -147,37 +147,37 @@ def _analyse_patch(
         )
         _store_points(work, 6 * (row - y), 1, 0, 0, line)
     for column in range(6):
-        _store_points(out, column, 6, p, channel, _analyse(*_load_points(work, column, 6, 0, 0)))
+        _store_points(out, column, 6, p, channel, _input_line(*_load_points(work, column, 6, 0, 0)))
 
 
 @inlined
-def _synthesise_patch(products: Array, p: int, bias: Array, work: Array, gates: Array) -> None:
+def _output_patch(products: Array, p: int, bias: Array, work: Array, gates: Array) -> None:
     for c in range(0, GATES, LANES):
         for column in range(6):
-            line = _synthesise(*_load_points(products, column, 6, p, c))
+            line = _output_line(*_load_points(products, column, 6, p, c))
             _store_points(work, column, 6, 0, 0, line)
         for row in range(PATCH):
-            line = _synthesise(*_load_points(work, 6 * row, 1, 0, 0))
+            line = _output_line(*_load_points(work, 6 * row, 1, 0, 0))
             for column in range(PATCH):
                 store(gates, (PATCH * row + column, c), line[column] + load(bias, (c,)))
 
 
 @kernel
-def analyse(image: Array, hidden: Array, patches: Array, spectra: Array) -> None:
+def input_transform(image: Array, hidden: Array, patches: Array, spectra: Array) -> None:
     """The spectra of the hidden state and of the four shifted copies of the bands."""
     work = np.empty((POINTS, 1, LANES), np.float32)
     bands = image.shape[3]
     for p in range(len(patches)):
         n, y, x = patches[p, 0], patches[p, 1], patches[p, 2]
         for c in range(0, HIDDEN, LANES):
-            _analyse_patch(hidden, (n, y, x, c), work, spectra, p, c)
+            _input_patch(hidden, (n, y, x, c), work, spectra, p, c)
         for shift in range(4):  # Each copy overwrites the lanes that the last one overran.
             at = (n, y + 2 * (shift // 2), x + 2 * (shift % 2), 0)
-            _analyse_patch(image, at, work, spectra, p, HIDDEN + shift * bands)
+            _input_patch(image, at, work, spectra, p, HIDDEN + shift * bands)
 
 
 @kernel
-def synthesise(
+def output_transform(
     products: Array,
     bias: Array,
     patches: Array,
@@ -190,7 +190,7 @@ def synthesise(
     work = np.empty((POINTS, 1, LANES), np.float32)
     for p in range(len(patches)):
         gates = activations[p % len(activations)]
-        _synthesise_patch(products, p, bias, work, gates)
+        _output_patch(products, p, bias, work, gates)
         for k in range(PATCH * PATCH):
             n, y, x = patches[p, 0], patches[p, 1] + k // PATCH, patches[p, 2] + k % PATCH
             if y < valid.shape[1] and x < valid.shape[2]:
@@ -198,7 +198,7 @@ def synthesise(
 
 
 @kernel
-def synthesise_back(
+def output_transform_backward(
     activations: Array,
     patches: Array,
     valid: Array,
@@ -207,7 +207,7 @@ def synthesise_back(
     d_state: tuple[Array, Array],
     d_products: Array,
 ) -> None:
-    """The gradient of `synthesise`. It uses up ``activations``."""
+    """The gradient of `output_transform`. It uses up ``activations``."""
     work = np.zeros((POINTS, 1, LANES), np.float32)
     for p in range(len(patches)):
         gates = activations[p]
@@ -222,25 +222,27 @@ def synthesise_back(
             for row in range(PATCH):
                 k = PATCH * row
                 z0, z1 = load(gates, (k, c)), load(gates, (k + 1, c))
-                line = _synthesise_back(z0, z1, load(gates, (k + 2, c)), load(gates, (k + 3, c)))
+                line = _output_line_backward(
+                    z0, z1, load(gates, (k + 2, c)), load(gates, (k + 3, c))
+                )
                 _store_points(work, 6 * row, 1, 0, 0, line)
             for column in range(6):
                 z0, z1, z2, z3, _, _ = _load_points(work, column, 6, 0, 0)
-                _store_points(d_products, column, 6, p, c, _synthesise_back(z0, z1, z2, z3))
+                _store_points(d_products, column, 6, p, c, _output_line_backward(z0, z1, z2, z3))
 
 
 @kernel
-def analyse_back(d_spectra: Array, patches: Array, d_hidden: Array) -> None:
-    """Add the gradient of `analyse` to ``d_hidden``."""
+def input_transform_backward(d_spectra: Array, patches: Array, d_hidden: Array) -> None:
+    """Add the gradient of `input_transform` to ``d_hidden``."""
     work = np.empty((POINTS, 1, LANES), np.float32)
     for p in range(len(patches)):
         n, y, x = patches[p, 0], patches[p, 1], patches[p, 2]
         for c in range(0, HIDDEN, LANES):
             for column in range(6):
-                line = _analyse_back(*_load_points(d_spectra, column, 6, p, c))
+                line = _input_line_backward(*_load_points(d_spectra, column, 6, p, c))
                 _store_points(work, column, 6, 0, 0, line)
             for row in range(6):
-                line = _analyse_back(*_load_points(work, 6 * row, 1, 0, 0))
+                line = _input_line_backward(*_load_points(work, 6 * row, 1, 0, 0))
                 for column in range(6):
                     at = (n, y + row, x + column, c)
                     store(d_hidden, at, load(d_hidden, at) + line[column])

@@ -10,7 +10,7 @@ from torch import Tensor
 from xchm.core.windows import Window, widen
 from xchm.engines.cuda.im2col import (
     LINE,
-    Lines,
+    Im2Col,
     block_corner,
     block_pixels,
     count_blocks,
@@ -29,7 +29,9 @@ class FusedAttention:
         self, networks: Sequence[Attention], scaling: Scaling, device: torch.device
     ) -> None:
         self.networks = [network.requires_grad_(False).to(device) for network in networks]
-        self.lines = Lines(row_taps(len(scaling[0]), 1), LINE, torch.tensor(scaling, device=device))
+        self.lines = Im2Col(
+            row_taps(len(scaling[0]), 1), LINE, torch.tensor(scaling, device=device)
+        )
         kernels = [network.features.weight for network in self.networks]
         rows = [self.lines.weights(kernel, row) for kernel in kernels for row in (-1, 0, 1)]
         self.kernels = torch.stack(rows).half()

@@ -15,17 +15,9 @@ from torch import Tensor
 from torch.nn.grad import conv2d_input, conv2d_weight
 
 from xchm.core.windows import Window, widen
-from xchm.engines.cuda.fused_gates import SPILL, advance, retreat
-from xchm.engines.cuda.im2col import (
-    LINE,
-    Lines,
-    canvas_shape,
-    count_blocks,
-    inside,
-    on_canvas,
-    row_taps,
-)
-from xchm.engines.folding import Folded, Ring, borders
+from xchm.engines.cuda.fused_gates import SPILL, backward_step, forward_step
+from xchm.engines.cuda.im2col import LINE, Im2Col, count_blocks, pad, padded_shape, row_taps, unpad
+from xchm.engines.folding import EdgeCorrection, FoldedGates, borders
 from xchm.networks.convlstm import ConvLSTM
 from xchm.networks.inputs import Scaling, standardise
 from xchm.networks.registry import GATES, HIDDEN
@@ -55,18 +47,18 @@ class FusedConvLSTM:
     ) -> None:
         self.networks = [network.requires_grad_(False).to(device) for network in networks]
         self.scaling, self.tiling = torch.tensor(scaling, device=device), TILING
-        folds = [Folded(network) for network in self.networks]
+        folds = [FoldedGates(network) for network in self.networks]
         taps = row_taps(len(scaling[0]), 2)
-        self.lines = Lines(taps[:LINE], LINE, self.scaling)
+        self.lines = Im2Col(taps[:LINE], LINE, self.scaling)
         self.weights = torch.stack([self._taps(fold) for fold in folds]).half()
         self.bias = torch.stack([fold.bias for fold in folds])
-        self.ring = Ring.joined([fold.ring for fold in folds])
+        self.ring = EdgeCorrection.joined([fold.ring for fold in folds])
         self.spill = self.spill_weights = None
         if spilt := [(band, y, x) for y, (band, _, x) in product(_ROWS, taps[LINE:])]:
-            self.spill = Lines(spilt, SPILL.value, self.scaling)
+            self.spill = Im2Col(spilt, SPILL.value, self.scaling)
             self.spill_weights = torch.stack([self.spill.weights(f.kernel) for f in folds]).half()
 
-    def _taps(self, fold: Folded) -> Tensor:
+    def _taps(self, fold: FoldedGates) -> Tensor:
         rows = [self.lines.weights(fold.kernel, row) for row in _ROWS]
         return torch.stack([*fold.recurrent.flatten(2).unbind(2), *rows])
 
@@ -76,7 +68,7 @@ class FusedConvLSTM:
         return (state + lines) * height * width + 8 * dates * members * GATES * (height + width)
 
     def __call__(self, pixels: Tensor, days: Tensor, keep: Window) -> Tensor:
-        cells = inside(self._last_cells(pixels, keep))
+        cells = unpad(self._last_cells(pixels, keep))
         around, inner = widen(keep, 1, pixels.shape[2:])
         pairs = zip(self.networks, cells[:, None, :, *around], strict=True)
         return torch.cat([network.read_out(cell) for network, cell in pairs])[:, :, *inner]
@@ -86,7 +78,7 @@ class FusedConvLSTM:
         with torch.autocast(pixels.device.type, torch.float16):
             edges = self.ring.edges(*(standardise(b, self.scaling)[0] for b in borders(pixels)))
         lines, spill = self.lines(pixels), self.spill(pixels) if self.spill else [None] * dates
-        shape = members, *canvas_shape(height, width, HIDDEN)
+        shape = members, *padded_shape(height, width, HIDDEN)
         hidden, spare = pixels.new_zeros(2, *shape, dtype=torch.float16)
         cell = pixels.new_zeros(shape, dtype=torch.float32)
         block, channels, warps, stages = self.tiling
@@ -95,7 +87,7 @@ class FusedConvLSTM:
         ):
             # Pixels further from the window can no longer affect it.
             rows, columns = widen(keep, dates - date, (height, width))[0]
-            advance[(count_blocks(rows, columns, block) * members * (HIDDEN // channels),)](
+            forward_step[(count_blocks(rows, columns, block) * members * (HIDDEN // channels),)](
                 line, valid, hidden, cell, spare, cell, self.weights, self.bias,
                 spilt, self.spill_weights, edge, None,
                 members, height, width, rows.start, columns.start, columns.stop,
@@ -112,17 +104,17 @@ def fused_forward(network: ConvLSTM, images: Tensor, valid: Tensor, days: Tensor
     narrow = torch.bfloat16 if images.is_cuda else torch.float16
     stacked = images.transpose(0, 1).flatten(0, 1).contiguous(memory_format=torch.channels_last)
     with torch.autocast(images.device.type, narrow):
-        features = on_canvas(network.features(stacked)).unflatten(0, (-1, len(images)))
+        features = pad(network.features(stacked)).unflatten(0, (-1, len(images)))
     by_date = valid.transpose(0, 1).contiguous().view(torch.int8)
-    cell = _Recurrence.apply(features, network.gates.weight, network.gates.bias, by_date)
-    return network.read_out(inside(cell))
+    cell = _FusedRecurrence.apply(features, network.gates.weight, network.gates.bias, by_date)
+    return network.read_out(unpad(cell))
 
 
 def _channels_first(canvases: Tensor) -> Tensor:
     return canvases.flatten(0, 1).permute(0, 3, 1, 2)
 
 
-class _Recurrence(torch.autograd.Function):
+class _FusedRecurrence(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, features: Tensor, weight: Tensor, bias: Tensor, valid: Tensor) -> Tensor:
         dates, batch, height, width = valid.shape
@@ -135,7 +127,7 @@ class _Recurrence(torch.autograd.Function):
         blocks = batch * count_blocks(slice(0, height), slice(0, width), _BLOCK)
         x, v, h, c, a = (part.unbind() for part in (features, valid, hidden, cells, activations))
         for t in range(dates):
-            advance[(blocks * (HIDDEN // _CHANNELS),)](
+            forward_step[(blocks * (HIDDEN // _CHANNELS),)](
                 x[t], v[t], h[t], c[t], h[t + 1], c[t + 1], taps, bias, None, None, None, a[t],
                 batch, height, width, 0, 0, width, *_BLOCK, _CHANNELS, valid.is_cuda,
                 enable_fp_fusion=True,
@@ -150,7 +142,7 @@ class _Recurrence(torch.autograd.Function):
         d_cell = gradients[0].clone(memory_format=torch.contiguous_format)
         d_hidden = torch.zeros_like(d_cell)
         for t in reversed(range(len(v))):
-            retreat[(blocks,)](
+            backward_step[(blocks,)](
                 a[t], a[t + 1], v[t], c[t], c[t + 1], d_hidden, d_cell, taps,
                 *v[t].shape, *_BLOCK, d_cell.is_cuda, enable_fp_fusion=True,
             )  # fmt: skip

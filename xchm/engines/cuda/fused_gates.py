@@ -34,7 +34,7 @@ def _halves(x):
 
 
 @triton.jit(do_not_specialize=_SIZES)
-def advance(
+def forward_step(
     inputs, valid, hidden, cell, new_hidden, new_cell, weights, bias,
     spill, spill_weights, edges, activations,
     images, height, width, top, left, right,
@@ -113,12 +113,12 @@ def _store_gates(where, i, f, o, g, mask):
 
 
 @triton.jit(do_not_specialize=_SIZES[:3])
-def retreat(
+def backward_step(
     activations, d_later, valid, cell, new_cell, d_hidden, d_cell, weights,
     images, height, width,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, PTX: tl.constexpr,
 ):  # fmt: skip
-    """Undo `advance` for a batch: its ``activations`` become the gates' gradients.
+    """Undo `forward_step` for a batch: its ``activations`` become the gates' gradients.
 
     ``d_later`` are those of the next date, and ``weights`` the hidden state's nine taps.
     ``d_hidden`` holds only what passed unchanged through dates on which a pixel was missing.

@@ -23,17 +23,17 @@ _BLOCK = 128
 Tap = tuple[int, int, int]  # A band, and an offset in rows and in columns.
 
 
-def canvas_shape(height: int, width: int, channels: int) -> tuple[int, int, int]:
+def padded_shape(height: int, width: int, channels: int) -> tuple[int, int, int]:
     return height + 2 * BORDER, width + 2 * BORDER, channels
 
 
-def inside(canvas: Tensor) -> Tensor:
+def unpad(canvas: Tensor) -> Tensor:
     """From (image, y, x, channel) with its border to a view (image, channel, y, x) without."""
     return canvas[:, BORDER:-BORDER, BORDER:-BORDER].permute(0, 3, 1, 2)
 
 
-def on_canvas(images: Tensor) -> Tensor:
-    """The inverse of `inside`."""
+def pad(images: Tensor) -> Tensor:
+    """The inverse of `unpad`."""
     return torch.nn.functional.pad(images.permute(0, 2, 3, 1), (0, 0, *(BORDER,) * 4)).contiguous()
 
 
@@ -63,7 +63,7 @@ def block_pixels(y0, x0, height, width, ROWS: tl.constexpr, COLUMNS: tl.constexp
     return y, x, (y + _BORDER) * (width + 2 * _BORDER) + x + _BORDER, real
 
 
-class Lines:
+class Im2Col:
     """What to gather for each pixel. Channels beyond ``taps`` hold zeros."""
 
     def __init__(self, taps: Sequence[Tap], channels: int, scaling: Tensor) -> None:
@@ -74,7 +74,7 @@ class Lines:
     def __call__(self, pixels: Tensor) -> Tensor:
         """From int16 (date, band, y, x) to a canvas a date."""
         dates, bands, height, width = pixels.shape
-        shape = canvas_shape(height, width, self.channels)
+        shape = padded_shape(height, width, self.channels)
         lines = pixels.new_empty(dates, *shape, dtype=torch.float16)
         _gather[-(-shape[0] * shape[1] // _BLOCK), dates](
             pixels, self.taps, self.scaling, lines, bands, height, width,

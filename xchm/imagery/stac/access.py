@@ -23,12 +23,12 @@ from xchm.core.files import open_file, split_member
 from xchm.core.remote import (
     COPERNICUS,
     TransferError,
+    attempt_once,
     filesystem,
-    guarded,
     is_http,
     pacer,
-    patiently,
     request,
+    retry,
 )
 from xchm.imagery.stac import providers
 
@@ -52,18 +52,18 @@ class Access:
 
     def whole(self, href: str) -> bytes:
         if is_http(href):
-            return patiently(lambda: request("GET", href, self.timeout).content, self.attempts)
+            return retry(lambda: request("GET", href, self.timeout).content, self.attempts)
         if not is_remote(href):
-            return guarded(Path(href).read_bytes)
+            return attempt_once(Path(href).read_bytes)
         return self._from_store(href, lambda store, path: store.cat_file(path))
 
     def size(self, href: str) -> int:
         if is_http(href):
             head, size = self._from_web(href, 0, _PAGE)
-            spool_of(self.cache, os.getpid()).put((self.nonce, href, 0, len(head)), head)
+            disk_cache(self.cache, os.getpid()).put((self.nonce, href, 0, len(head)), head)
             return size
         if not is_remote(href):
-            return guarded(lambda: _local_size(href))
+            return attempt_once(lambda: _local_size(href))
         return self._from_store(href, lambda store, path: store.size(path))
 
     def gone(self, hrefs: Mapping[str, str]) -> list[str]:
@@ -86,7 +86,7 @@ class Access:
 
     def part(self, href: str, start: int, stop: int) -> bytes:
         if is_remote(href):
-            spool, key = spool_of(self.cache, os.getpid()), (self.nonce, href, start, stop)
+            spool, key = disk_cache(self.cache, os.getpid()), (self.nonce, href, start, stop)
             if (content := spool.get(key)) is None:
                 content = self._download(href, start, stop)
                 spool.put(key, content)
@@ -102,7 +102,7 @@ class Access:
 
     def _unzipped(self, href: str, start: int, stop: int) -> bytes:
         """A compressed file can be read only from its start, so all its pages are kept."""
-        spool, first = spool_of(self.cache, os.getpid()), start // _ZIP_PAGE
+        spool, first = disk_cache(self.cache, os.getpid()), start // _ZIP_PAGE
         wanted = range(first, -(-stop // _ZIP_PAGE))
         pages = {number: spool.get((self.nonce, href, number)) for number in wanted}
         if not all(pages.values()):
@@ -130,7 +130,7 @@ class Access:
             return action(*filesystem(href, options))
 
         with _connections(providers.connection_limit(href), os.getpid()):
-            return patiently(attempt, self.attempts)
+            return retry(attempt, self.attempts)
 
     def _from_web(self, href: str, start: int, stop: int) -> tuple[bytes, int]:
         """The range, and the size of the file. Each attempt is signed afresh."""
@@ -150,7 +150,7 @@ class Access:
                     refused, error.passing = url, True
                 raise
 
-        return patiently(attempt, self.attempts)
+        return retry(attempt, self.attempts)
 
 
 @cache
@@ -231,7 +231,7 @@ class AssetFile(io.RawIOBase):
         return self._page[1]
 
 
-class Spool:
+class DiskCache:
     """A ring in a nameless temporary file, which goes away however the process ends."""
 
     def __init__(self, capacity: int) -> None:
@@ -270,6 +270,6 @@ class Spool:
 
 
 @cache
-def spool_of(capacity: int, process: int) -> Spool:
+def disk_cache(capacity: int, process: int) -> DiskCache:
     """One a process, on at most a tenth of the free disk."""
-    return Spool(min(capacity, shutil.disk_usage(tempfile.gettempdir()).free // 10))
+    return DiskCache(min(capacity, shutil.disk_usage(tempfile.gettempdir()).free // 10))

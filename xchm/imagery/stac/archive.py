@@ -14,9 +14,9 @@ from cachetools import LRUCache, cached
 from xchm.core.geometry import LONLAT, Area
 from xchm.core.grid import Frame
 from xchm.core.windows import STRIP, Window, window_shape
-from xchm.imagery.radiometry import Coding, mosaic, reflectance
+from xchm.imagery.radiometry import Radiometry, mosaic, reflectance
 from xchm.imagery.sentinel2 import BANDS
-from xchm.imagery.slots import Recipe
+from xchm.imagery.slots import SlotPlan
 from xchm.imagery.stac.access import Access
 from xchm.imagery.stac.assets import (
     Convert,
@@ -39,9 +39,9 @@ class Archive:
     """
 
     scenes: Sequence[Scene]
-    passes: Sequence[tuple[int, ...]]
+    acquisitions: Sequence[tuple[int, ...]]
     extents: np.ndarray
-    coding: Coding
+    radiometry: Radiometry
     presumed: frozenset[int]
     frame: Frame
     outline: Any
@@ -59,7 +59,9 @@ class Archive:
         return [
             index
             for index, (top, bottom, left, right) in zip(
-                self.passes[step], self.extents[list(self.passes[step])].tolist(), strict=True
+                self.acquisitions[step],
+                self.extents[list(self.acquisitions[step])].tolist(),
+                strict=True,
             )
             if top < rows.stop
             and rows.start < bottom
@@ -88,10 +90,10 @@ class Archive:
 
         return read(scenes[0]) if len(scenes) == 1 else mosaic(map(read, scenes))
 
-    def _coding_of(self, index: int) -> Coding:
+    def _coding_of(self, index: int) -> Radiometry:
         if index in self.presumed and shows_dark_pixels(self.scenes[index], self.access):
-            return replace(self.coding, offset=np.zeros(len(self.scenes)))
-        return self.coding
+            return replace(self.radiometry, offset=np.zeros(len(self.scenes)))
+        return self.radiometry
 
     def prepared(self, layer: str, step: int, window: Window) -> np.ndarray:
         inside, scenes = self.inside(window), self.under(step, window)
@@ -103,7 +105,7 @@ class Archive:
         else:
             band = next(name for name in BANDS if name in self.scenes[scenes[0]].hrefs)
             clouds, guides = (self._each(name, scenes, window) for name in (layer, band))
-            values = self.coding.follow(band, scenes, list(clouds), guides).astype(
+            values = self.radiometry.follow(band, scenes, list(clouds), guides).astype(
                 layer_dtype(layer)
             )
         if inside is not True:
@@ -129,14 +131,17 @@ def _rasterise(token: str, frame: Frame, outline: Any) -> bool | np.ndarray:
     return np.packbits(shapely.contains_xy(piece, *frame.centres(rows, columns)), axis=1)
 
 
-class Layer:
+class ArchiveLayer:
     """One of the archive's layers as an array that Dask can slice."""
 
     ndim = 3
 
     def __init__(self, archive: Archive, name: str) -> None:
         self.archive, self.name = archive, name
-        self.shape, self.dtype = (len(archive.passes), *archive.frame.shape), layer_dtype(name)
+        self.shape, self.dtype = (
+            (len(archive.acquisitions), *archive.frame.shape),
+            layer_dtype(name),
+        )
 
     def __dask_tokenize__(self) -> tuple[str, str]:
         return self.archive.token, self.name
@@ -162,8 +167,8 @@ class Layer:
         return values[tuple(index if index is None else next(within) for index in key)]
 
 
-def survey(
-    archive: Archive, recipe: Recipe, tiles: Sequence[tuple[int, Window]]
+def estimate_download(
+    archive: Archive, recipe: SlotPlan, tiles: Sequence[tuple[int, Window]]
 ) -> tuple[np.ndarray, float]:
     """The slots that each tile will fill, and the bytes to fetch for all."""
     frame = archive.frame
@@ -181,10 +186,12 @@ def survey(
     shapes = _valid_areas(archive)
     slots, readers = np.zeros(len(tiles), int), {}
     for period, ranking in enumerate(recipe.rankings):
-        for passes in ranking:
+        for acquisitions in ranking:
             holes = np.repeat((wanted & (periods == period))[:, None], 9, 1)
             before = holes.sum(1)
-            for scene in (i for steps in passes for step in steps for i in archive.passes[step]):
+            for scene in (
+                i for steps in acquisitions for step in steps for i in archive.acquisitions[step]
+            ):
                 hit = shapely.contains_xy(shapes[scene], x[holes], y[holes])
                 readers[scene] = np.unique(holes.nonzero()[0][hit])
                 holes[holes] = ~hit

@@ -11,9 +11,9 @@ import numpy as np
 from dask.base import tokenize
 
 from xchm.core.files import public_name, split_member
-from xchm.errors import AssetError, CubeError, some, warn
-from xchm.imagery.acquisitions import OFFSET, Pass, merge_passes
-from xchm.imagery.radiometry import Coding
+from xchm.errors import AssetError, CubeError, list_some, warn
+from xchm.imagery.acquisitions import OFFSET, Acquisition, merge_acquisitions
+from xchm.imagery.radiometry import Radiometry
 from xchm.imagery.sentinel2 import BANDS
 from xchm.imagery.stac import items, screening
 from xchm.imagery.stac import items as skipping
@@ -26,7 +26,7 @@ from xchm.imagery.stac.items import (
     NAMED,
     NO_OFFSET,
     UNREADABLE,
-    Blemish,
+    ItemFault,
     Scene,
     choose_layers,
     read_scene,
@@ -46,7 +46,7 @@ class Selection:
     scenes: list[Scene]
     layers: list[str]
     count: int
-    skipped: dict[str, Blemish]
+    skipped: dict[str, ItemFault]
     offsets: dict[str, int] = field(default_factory=dict)
     presumed: set[str] = field(default_factory=set)
 
@@ -68,9 +68,9 @@ def select(query: Query, source: Any, bands: Any, skip: set[str], offset: int | 
     selection = Selection(scenes, layers, len(every), {})
     for scene in every:
         if scene.id in skip:
-            selection.skipped[scene.id] = Blemish(NAMED)
+            selection.skipped[scene.id] = ItemFault(NAMED)
         elif lacking := [name for name in layers if name not in scene.hrefs]:
-            selection.skipped[scene.id] = Blemish(LACKS_BAND, " ".join(lacking))
+            selection.skipped[scene.id] = ItemFault(LACKS_BAND, " ".join(lacking))
     _check_files(selection, every, faults, query.access, skip)
     _settle_offsets(selection, query.access, offset)
     if selection.skipped and skipping.are_too_many(selection.skipped, selection.count, skip):
@@ -89,7 +89,7 @@ def _search(query: Query, source: Any) -> list[Scene]:
     if scenes and others:
         warn(
             f"{len(others)} of the items are no Sentinel-2 imagery, and are not used: "
-            f"{some((scene.id for scene in others), 3)}."
+            f"{list_some((scene.id for scene in others), 3)}."
         )
     return sorted(scenes, key=lambda scene: (scene.time, scene.id))
 
@@ -108,7 +108,7 @@ def _check_files(
         faults = screening.unreadable(scenes, access)
         if faults and len(faults) == len(scenes):
             raise next(iter(faults.values()))
-        skipped |= dict.fromkeys(faults, Blemish(FILE_BAD))
+        skipped |= dict.fromkeys(faults, ItemFault(FILE_BAD))
         return
     # In a search too small to spare an item, the answers could only bring an error forward.
     remote = any(is_remote(href) for scene in scenes for href in scene.hrefs.values())
@@ -118,7 +118,7 @@ def _check_files(
     gone = screening.gone_files(suspects, access)
     for scene in suspects:
         if scene.id in gone:
-            skipped[scene.id] = Blemish(FILE_GONE, " ".join(gone[scene.id]))
+            skipped[scene.id] = ItemFault(FILE_GONE, " ".join(gone[scene.id]))
         elif scene.id in faults:
             raise faults[scene.id]
 
@@ -141,16 +141,18 @@ def _settle_offsets(selection: Selection, access: Access, stated: int | None) ->
             if stated:
                 selection.offsets[name] = stated
             else:
-                selection.skipped[name] = Blemish(NO_OFFSET)
+                selection.skipped[name] = ItemFault(NO_OFFSET)
 
 
 def build_archive(
     selection: Selection, query: Query, crs: Any, resolution: Any
-) -> tuple[Archive, list[Pass]]:
+) -> tuple[Archive, list[Acquisition]]:
     scenes, area = selection.scenes, query.area
     offsets = np.array([selection.offsets[scene.id] for scene in scenes], float)
     frame = items.choose_frame(scenes, area, crs, resolution)
-    passes = merge_passes(np.array([s.time for s in scenes]), [[s.record] for s in scenes])
+    acquisitions = merge_acquisitions(
+        np.array([s.time for s in scenes]), [[s.record] for s in scenes]
+    )
 
     def stacking(index: int) -> tuple[float, bool]:
         """Within a baseline, items that need no warping lie on top."""
@@ -158,7 +160,7 @@ def build_archive(
 
     stacks = [
         tuple(i for i in sorted(found.steps, key=stacking) if scenes[i].id not in selection.skipped)
-        for found in passes
+        for found in acquisitions
     ]
     outline = area.to(frame.crs).buffer(0) if area and area.outlined else None
     hrefs = [href for scene in selection.used for href in scene.hrefs.values()]
@@ -166,9 +168,9 @@ def build_archive(
     identity = tokenize(msgspec.json.encode([files, frame]), offsets, outline and outline.wkb)
     return Archive(
         scenes=scenes,
-        passes=stacks,
+        acquisitions=stacks,
         extents=np.array([frame.extent(o.bounds) for o in items.outlines(scenes, frame.crs)]),
-        coding=Coding(1, np.zeros(len(scenes)), offsets, {}),
+        radiometry=Radiometry(1, np.zeros(len(scenes)), offsets, {}),
         presumed=frozenset(i for i, s in enumerate(scenes) if s.id in selection.presumed),
         frame=frame,
         outline=outline,
@@ -176,7 +178,7 @@ def build_archive(
         connections=_connections(hrefs),
         identity=identity,
         token=tokenize(identity, "\n".join(hrefs)),
-    ), passes
+    ), acquisitions
 
 
 def _file_facts(href: str) -> str:

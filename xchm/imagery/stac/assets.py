@@ -14,7 +14,7 @@ from xchm.core.windows import Window, spans, window_shape
 from xchm.errors import AssetError, CubeError
 from xchm.imagery.sentinel2 import BANDS
 from xchm.imagery.stac.access import REFUSALS, Access, is_remote
-from xchm.imagery.stac.cog import Raster, open_raster
+from xchm.imagery.stac.cog import BandFile, open_band_file
 from xchm.imagery.stac.items import Scene
 from xchm.imagery.stac.providers import access_advice
 
@@ -32,11 +32,11 @@ class OutageError(AssetError):
     """The service did not answer. That says nothing of the file, so no item is skipped for it."""
 
 
-def with_raster[T](access: Access, scene: Scene, layer: str, action: Callable[[Raster], T]) -> T:
+def with_raster[T](access: Access, scene: Scene, layer: str, action: Callable[[BandFile], T]) -> T:
     """Whatever goes wrong with a file, the error names it and holds no token."""
     href = scene.hrefs[layer]
     try:
-        return action(open_raster(access, href, scene.crs, scene.frames.get(layer)))
+        return action(open_band_file(access, href, scene.crs, scene.frames.get(layer)))
     except MemoryError:
         raise
     except CubeError as error:
@@ -72,7 +72,7 @@ def read_numbers(
 ) -> np.ndarray:
     """The file's own numbers, with `missing_value` where it has none."""
 
-    def action(raster: Raster) -> np.ndarray:
+    def action(raster: BandFile) -> np.ndarray:
         read = _reader(raster, scene, layer)
         return nearest(read, raster.frame, frame, window, missing_value(layer))
 
@@ -90,7 +90,7 @@ def read_band(
     """``steps`` decode the numbers and scale them. A coarse band takes both before it is spread."""
     decode, scale = steps
 
-    def action(raster: Raster) -> np.ndarray:
+    def action(raster: BandFile) -> np.ndarray:
         read, place = _reader(raster, scene, band), (raster.frame, frame, window)
         if (factor := round(frame.pixel_width / raster.frame.pixel_width)) > 1:
             return scale(average(lambda part: decode(read(part)), *place, factor))
@@ -99,7 +99,7 @@ def read_band(
     return with_raster(access, scene, band, action)
 
 
-def _reader(raster: Raster, scene: Scene, layer: str) -> Read:
+def _reader(raster: BandFile, scene: Scene, layer: str) -> Read:
     fill = missing_value(layer)
     declared = [n for n in (raster.nodata, scene.nodata.get(layer)) if n and n != fill]
 

@@ -26,7 +26,7 @@ _LARGEST_BLOCK = 4096**2
 _PIXEL_IS_AREA, _USER_DEFINED = 1, 32767
 
 
-class Raster(ABC):
+class BandFile(ABC):
     frame: Frame
     block_shape: tuple[int, int]
     dtype: np.dtype
@@ -59,7 +59,7 @@ class Raster(ABC):
 
 
 @cached(LRUCache(_BLOCK_BYTES_KEPT, lambda block: block.nbytes), condition=threading.Condition())
-def _block(raster: Raster, i: int, j: int) -> np.ndarray:
+def _block(raster: BandFile, i: int, j: int) -> np.ndarray:
     block = raster.decode(i, j)
     block.flags.writeable = False
     return block
@@ -70,7 +70,7 @@ def _block(raster: Raster, i: int, j: int) -> np.ndarray:
     key=lambda access, href, *_: (access.nonce, href),
     condition=threading.Condition(),
 )
-def open_raster(access: Access, href: str, crs: str | None, stated: Frame | None) -> Raster:
+def open_band_file(access: Access, href: str, crs: str | None, stated: Frame | None) -> BandFile:
     """``crs`` and ``stated`` are the item's. They count where the file itself does not say."""
     import tifffile
 
@@ -107,7 +107,7 @@ def _plain_frame(page: Any) -> Frame | None:
 _decoders: dict[int, Callable[..., Any]] = {}
 
 
-class _Tiled(Raster):
+class _Tiled(BandFile):
     def __init__(self, access: Access, href: str, size: int, page: Any, frame: Frame) -> None:
         super().__init__(access, href, size)
         self.frame, self.dtype = frame, page.dtype
@@ -137,7 +137,7 @@ class _Tiled(Raster):
 _registering = threading.Lock()
 
 
-class _Other(Raster):
+class _Other(BandFile):
     def __init__(
         self, access: Access, href: str, size: int, crs: str | None, stated: Frame | None
     ) -> None:

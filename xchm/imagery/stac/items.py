@@ -13,8 +13,8 @@ import shapely
 
 from xchm.core.geometry import LONLAT, Area, unwrap
 from xchm.core.grid import MOST_STRETCH, Frame, stretch, transformer
-from xchm.errors import AssetError, CubeError, some, warn
-from xchm.imagery.acquisitions import Record, read_item
+from xchm.errors import AssetError, CubeError, list_some, warn
+from xchm.imagery.acquisitions import ItemMetadata, read_item
 from xchm.imagery.sentinel2 import BANDS, CLOUD_LAYERS, standard_name
 from xchm.imagery.stac.providers import mend_href
 from xchm.imagery.stac.search import resolve
@@ -36,7 +36,7 @@ class Scene:
     """``frames`` has the layers whose grid the item states. ``footprint`` is in degrees."""
 
     time: np.datetime64
-    record: Record
+    record: ItemMetadata
     hrefs: Mapping[str, str]
     frames: Mapping[str, Frame]
     nodata: Mapping[str, float]
@@ -279,12 +279,12 @@ NO_OFFSET = Cause("the offset can't be told", AMBIGUOUS, "state it with offset=0
 NAMED = Cause("named in skip=", "")
 
 
-class Blemish(NamedTuple):
+class ItemFault(NamedTuple):
     cause: Cause
     detail: str = ""
 
 
-type Blemishes = Mapping[str, Blemish]  # By the item's id.
+type Blemishes = Mapping[str, ItemFault]  # By the item's id.
 
 
 def may_leave_out(count: int, items: int) -> bool:
@@ -293,14 +293,14 @@ def may_leave_out(count: int, items: int) -> bool:
     return count <= (math.ceil(round(share, 6)) if share >= 1 else 0)
 
 
-def are_too_many(blemishes: Blemishes, items: int, skip: Collection[str]) -> bool:
-    counts = [len(names) for names in _by_cause(_unasked(blemishes, skip)).values()]
+def are_too_many(item_faults: Blemishes, items: int, skip: Collection[str]) -> bool:
+    counts = [len(names) for names in _by_cause(_unasked(item_faults, skip)).values()]
     return not may_leave_out(max(counts, default=0), items) or sum(counts) >= MOST_IN_ALL * items
 
 
-def refusal(blemishes: Blemishes, items: int, skip: Collection[str]) -> CubeError:
+def refusal(item_faults: Blemishes, items: int, skip: Collection[str]) -> CubeError:
     """Name every cause, with all the fixes."""
-    unasked = _unasked(blemishes, skip)
+    unasked = _unasked(item_faults, skip)
     causes = _by_cause(unasked)
     keywords = sorted({cause.keyword for cause in causes} | {UNREADABLE, AMBIGUOUS} & set(skip))
     lines = [
@@ -314,9 +314,9 @@ def refusal(blemishes: Blemishes, items: int, skip: Collection[str]) -> CubeErro
     return (AssetError if FILE_GONE in causes else CubeError)("\n".join(lines))
 
 
-def report(blemishes: Blemishes, items: int, skip: Collection[str]) -> str:
+def report(item_faults: Blemishes, items: int, skip: Collection[str]) -> str:
     """Say what was left out without being asked for. The text is empty if nothing was."""
-    unasked = _unasked(blemishes, skip)
+    unasked = _unasked(item_faults, skip)
     causes = "; ".join(_describe(*pair, items, 3) for pair in _by_cause(unasked).items())
     return causes and (
         f"{len(unasked)} of {items} items are left out, and the next best pass fills their place "
@@ -324,11 +324,11 @@ def report(blemishes: Blemishes, items: int, skip: Collection[str]) -> str:
     )
 
 
-def record(blemishes: Blemishes) -> str:
+def record(item_faults: Blemishes) -> str:
     """List every item under its cause, for the attribute ``skipped_causes``."""
     return "; ".join(
         f"{cause.text}: {', '.join(f'{n} ({d})' if d else n for n, d in group.items())}"
-        for cause, group in _by_cause(blemishes).items()
+        for cause, group in _by_cause(item_faults).items()
     )
 
 
@@ -336,22 +336,22 @@ def _describe(cause: Cause, group: dict[str, str], items: int, most: int) -> str
     share = f"{len(group)} of {items} items"
     if cause == LACKS_BAND:
         bands = sorted({band for detail in group.values() for band in detail.split()})
-        return f"{share} have no {' or no '.join(bands)}: {some(group, most)}"
+        return f"{share} have no {' or no '.join(bands)}: {list_some(group, most)}"
     names = (f"{detail} of item {name}" if detail else name for name, detail in group.items())
-    return f"in {share}, {cause.text}: {some(names, most)}"
+    return f"in {share}, {cause.text}: {list_some(names, most)}"
 
 
-def _unasked(blemishes: Blemishes, skip: Collection[str]) -> Blemishes:
+def _unasked(item_faults: Blemishes, skip: Collection[str]) -> Blemishes:
     return {
-        name: blemish
-        for name, blemish in blemishes.items()
-        if name not in skip and blemish.cause.keyword not in skip
+        name: fault
+        for name, fault in item_faults.items()
+        if name not in skip and fault.cause.keyword not in skip
     }
 
 
-def _by_cause(blemishes: Blemishes) -> dict[Cause, dict[str, str]]:
+def _by_cause(item_faults: Blemishes) -> dict[Cause, dict[str, str]]:
     """Give each cause's items, with their details."""
     groups: dict[Cause, dict[str, str]] = defaultdict(dict)
-    for name, (cause, detail) in sorted(blemishes.items()):
+    for name, (cause, detail) in sorted(item_faults.items()):
         groups[cause][name] = detail
     return groups

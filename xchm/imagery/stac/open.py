@@ -15,7 +15,7 @@ from xchm.core.files import public_name
 from xchm.core.remote import TransferError
 from xchm.core.validation import SIMULATED
 from xchm.errors import CubeError, XchmError, warn
-from xchm.imagery.cube import settle_level
+from xchm.imagery.cube import infer_level
 from xchm.imagery.origins import STAC_PREFIX
 from xchm.imagery.prepare import prepared_dataset
 from xchm.imagery.stac import providers
@@ -123,7 +123,7 @@ def open_stac(
     records = [scene.record for scene in selection.used]
     named = isinstance(source, str | os.PathLike)
     facts = {
-        "processing_level": settle_level(level, records, {}, selection.layers),
+        "processing_level": infer_level(level, records, {}, selection.layers),
         SIMULATED: int(any(record.simulated for record in records)),
         "stac_source": named and public_name(source),
         "stac_collection": collection,
@@ -131,9 +131,9 @@ def open_stac(
         "skipped_items": " ".join(sorted(selection.skipped)),
         "skipped_causes": skipping.record(selection.skipped),
     }
-    archive, passes = assemble.build_archive(selection, query, crs, resolution)
+    archive, acquisitions = assemble.build_archive(selection, query, crs, resolution)
     layers = {name: _lazy_layer(archive, name, sizes) for name in selection.layers}
-    cube = prepared_dataset(layers, passes, archive.frame.grid(), facts)
+    cube = prepared_dataset(layers, acquisitions, archive.frame.grid(), facts)
     _announce(cube, archive, len(selection.skipped))
     if report := skipping.report(selection.skipped, selection.count, skip):
         warn(report)
@@ -182,10 +182,10 @@ def _lazy_layer(archive: Archive, name: str, chunks: tuple[int, ...]) -> xr.Vari
     import dask.array as da
     from dask.base import tokenize
 
-    from xchm.imagery.stac.archive import Layer
+    from xchm.imagery.stac.archive import ArchiveLayer
     from xchm.imagery.stac.assets import missing_value
 
-    layer = Layer(archive, name)
+    layer = ArchiveLayer(archive, name)
     key = f"{STAC_PREFIX}{name}-{tokenize(archive.token, chunks)}"
     meta = np.empty((0, 0, 0), layer.dtype)
     values = da.from_array(layer, chunks, key, meta=meta)

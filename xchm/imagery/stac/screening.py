@@ -17,7 +17,7 @@ from xchm.core.remote import TransferError
 from xchm.core.windows import Window, shifted, window_shape
 from xchm.errors import AssetError, warn
 from xchm.imagery import radiometry
-from xchm.imagery.radiometry import Coding, unproven_steps
+from xchm.imagery.radiometry import Radiometry, unproven_steps
 from xchm.imagery.sentinel2 import BANDS
 from xchm.imagery.stac.access import Access, is_remote
 from xchm.imagery.stac.assets import OutageError, read_numbers, with_raster
@@ -132,7 +132,7 @@ def ambiguous(scenes: Sequence[Scene], steps: list[int], access: Access) -> list
     none = np.zeros(len(scenes))
     return unproven_steps(
         [partial(samples, turn) for turn in range(9)],
-        Coding(1, none, none, {}),
+        Radiometry(1, none, none, {}),
         steps,
         np.array([scene.time for scene in scenes]),
         [[scene.record] for scene in scenes],

@@ -21,7 +21,7 @@ from pystac_client.stac_api_io import StacApiIO
 
 from xchm.core.files import public_name, split_member, user_path
 from xchm.core.geometry import Area
-from xchm.core.remote import TransferError, is_http, patiently, redact, request
+from xchm.core.remote import TransferError, is_http, redact, request, retry
 from xchm.errors import AssetError, XchmError
 from xchm.imagery.stac.access import Access, is_remote
 from xchm.imagery.stac.providers import PROVIDERS, may_be_product, safe_items
@@ -273,7 +273,7 @@ class _PatientIO(StacApiIO):
         verb = (method or "GET").upper()
         options = {"params" if verb == "GET" else "json": parameters, "headers": headers}
         timeout, attempts = self._access.timeout, self._access.attempts
-        return patiently(lambda: request(verb, href, timeout, **options).content.decode(), attempts)
+        return retry(lambda: request(verb, href, timeout, **options).content.decode(), attempts)
 
     def get_pages(
         self, url: str, method: str | None = None, parameters: dict[str, Any] | None = None

@@ -18,24 +18,24 @@ from dask.task_spec import DataNode, GraphNode, Task, TaskRef
 
 from xchm.core.display import progress_bar
 from xchm.core.files import check_suffix
-from xchm.core.remote import hushed, is_http
-from xchm.errors import StoreError, XchmError, some, warn
+from xchm.core.remote import is_http, suppress_logs
+from xchm.errors import StoreError, XchmError, list_some, warn
 from xchm.mapping.attributes import MAP_FORMAT, raster_attrs
 from xchm.mapping.edits import CHECKSUM
 from xchm.mapping.graph import TILE_TASK
-from xchm.mapping.scheduling import run
+from xchm.mapping.scheduling import run_graph
 from xchm.storage.folder import WORK, Folder, open_folder
 from xchm.storage.journal import (
-    Entry,
     Journal,
+    JournalEntry,
     find_journals,
     is_finished,
     job_id,
     refuse_other_job,
 )
-from xchm.storage.layout import Layout, Place, encode_chunk
+from xchm.storage.layout import Layout, TileIndex, encode_chunk
 
-Journals = list[tuple[Journal, Entry]]
+Journals = list[tuple[Journal, JournalEntry]]
 
 _MOST_FUSED = 200
 
@@ -80,7 +80,7 @@ def write_map(folder: Folder, layout: Layout, overwrite: bool, assume_same: bool
     """False if the map is there already."""
 
     skipped = sorted(layout.rest.attrs.get("skipped_items", "").split())
-    wanted = Entry(layout.facts(), len(layout.places()), False, skipped, checksums=True)
+    wanted = JournalEntry(layout.facts(), len(layout.places()), False, skipped, checksums=True)
     if (begun := _claim(folder, wanted, overwrite, assume_same)) is None:
         return False
     journal, entry = begun
@@ -91,7 +91,7 @@ def write_map(folder: Folder, layout: Layout, overwrite: bool, assume_same: bool
         if places := journal.pending(layout):
             done = entry.tiles - len(places)
             with progress_bar("Mapping", total=entry.tiles, initial=done, unit="tile") as bar:
-                run(*write_graph(layout, places, journal, small_files), bar.update)
+                run_graph(*write_graph(layout, places, journal, small_files), bar.update)
             if journal.pending(layout):
                 raise StoreError(f"Tiles are missing from {folder}. Repeat the call to add them.")
         journal.finish(layout, small_files)
@@ -103,8 +103,8 @@ def write_map(folder: Folder, layout: Layout, overwrite: bool, assume_same: bool
 
 
 def _claim(
-    folder: Folder, wanted: Entry, overwrite: bool, assume_same: bool
-) -> tuple[Journal, Entry] | None:
+    folder: Folder, wanted: JournalEntry, overwrite: bool, assume_same: bool
+) -> tuple[Journal, JournalEntry] | None:
     """No lock works on every store. So a run writes its journal, and then looks for rivals."""
     others = find_journals(folder)
     if resumed := _resume(others, wanted, overwrite, assume_same):
@@ -121,8 +121,8 @@ def _claim(
 
 
 def _resume(
-    journals: Journals, wanted: Entry, overwrite: bool, assume_same: bool
-) -> tuple[Journal, Entry] | None:
+    journals: Journals, wanted: JournalEntry, overwrite: bool, assume_same: bool
+) -> tuple[Journal, JournalEntry] | None:
     for journal, entry in journals:
         facts = wanted.facts | ({"recipe": entry.facts.get("recipe")} if assume_same else {})
         if facts == entry.facts:
@@ -136,7 +136,9 @@ def _resume(
     return None
 
 
-def _begin(folder: Folder, entry: Entry, overwrite: bool, others: Journals) -> Journal | None:
+def _begin(
+    folder: Folder, entry: JournalEntry, overwrite: bool, others: Journals
+) -> Journal | None:
     children = folder.children()
     newcomers = [] if others else find_journals(folder)  # Runs that began since we looked.
     if not children:
@@ -182,7 +184,7 @@ def _check_whole(folder: Folder, fix: str) -> bool:
         return False
     if not is_http(folder.url) and (damaged := folder.damaged(_chunk_files(metadata))):
         raise StoreError(
-            f"{folder} is not whole: it lacks all or part of {some(damaged, 3)}. {fix}"
+            f"{folder} is not whole: it lacks all or part of {list_some(damaged, 3)}. {fix}"
         )
     return True
 
@@ -213,7 +215,7 @@ def open_map(
         raise XchmError(f"No map at {folder}. Pass a store from to_zarr().")
     is_ours = _check_whole(folder, "Copy it again, with its hidden files.")
     opening = partial(xr.open_zarr, folder.for_zarr(), storage_options=folder.options or None)
-    with hushed():
+    with suppress_logs():
         data = opening()
         if is_ours and is_http(folder.url):
             # The web lists no files, so a missing chunk must fail when it is read. Zarr writes
@@ -246,10 +248,10 @@ class _Writer:
     def write(self, variable: str, name: str, values: np.ndarray) -> None:
         self.journal.write(name, encode_chunk(self.metadata[variable], np.asarray(values)))
 
-    def mark(self, place: Place, *_written: None) -> None:
+    def mark(self, place: TileIndex, *_written: None) -> None:
         self.journal.mark(place)
 
-    def unless_done(self, place: Place, task: Callable[..., None], *arguments: Any) -> None:
+    def unless_done(self, place: TileIndex, task: Callable[..., None], *arguments: Any) -> None:
         """A scheduler repeats a finished task if its worker dies before it reports."""
         if not self.journal.is_done(place):
             self.journal.check_open()
@@ -257,7 +259,7 @@ class _Writer:
 
 
 def write_graph(
-    layout: Layout, places: Sequence[Place], journal: Journal, small_files: Mapping[str, bytes]
+    layout: Layout, places: Sequence[TileIndex], journal: Journal, small_files: Mapping[str, bytes]
 ) -> tuple[dict[Any, Any], list[Any]]:
     """The graph, and for each place the key that marks it done once all its chunks are written."""
     run = uuid4().hex  # No result of an earlier run stands for a write in this one.
@@ -284,7 +286,7 @@ def write_graph(
     return graph, list(ends)
 
 
-def _fuse_tiles(graph: dict[Any, Any], ends: Mapping[Any, Place], writer: TaskRef) -> None:
+def _fuse_tiles(graph: dict[Any, Any], ends: Mapping[Any, TileIndex], writer: TaskRef) -> None:
     """Make one task of a tile and all that follows from it, so that its result never waits."""
     tiles = [key for key in graph if isinstance(key, tuple) and key[0].startswith(TILE_TASK)]
     if not tiles:
