@@ -97,7 +97,7 @@ def test_legs_that_end_beside_a_failing_one_are_saved(scene, monkeypatch, tempor
 def test_a_killed_process_resumes_even_with_a_torn_checkpoint(scene, undisturbed, tmp_path):
     program = (
         "import time, xchm; from xchm.training import trainer; trainer.INTERVAL_SECONDS = 0\n"
-        "schedule.Schedule.report = lambda *_: time.sleep(600)\n"
+        "trainer.Schedule.report = lambda *_: time.sleep(600)\n"
         "cube, height = xchm.sample.forest((36, 44), dates=6, seed=1)\n"
         f"cube[{list(scene[0])}].chm.fit(height, cache={str(tmp_path)!r}, **{SMALL})"
     )

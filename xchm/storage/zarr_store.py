@@ -12,9 +12,6 @@ from uuid import uuid4
 
 import numpy as np
 import xarray as xr
-from dask.core import get_dependencies, reverse_dict
-from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import DataNode, GraphNode, Task, TaskRef
 
 from xchm.core.display import progress_bar
 from xchm.core.files import check_suffix
@@ -262,6 +259,9 @@ def write_graph(
     layout: Layout, places: Sequence[TileIndex], journal: Journal, small_files: Mapping[str, bytes]
 ) -> tuple[dict[Any, Any], list[Any]]:
     """The graph, and for each place the key that marks it done once all its chunks are written."""
+    from dask.highlevelgraph import HighLevelGraph
+    from dask.task_spec import DataNode, Task, TaskRef
+
     run = uuid4().hex  # No result of an earlier run stands for a write in this one.
     key = f"xchm-store-{run}"
     writer = TaskRef(key)
@@ -286,8 +286,11 @@ def write_graph(
     return graph, list(ends)
 
 
-def _fuse_tiles(graph: dict[Any, Any], ends: Mapping[Any, TileIndex], writer: TaskRef) -> None:
+def _fuse_tiles(graph: dict[Any, Any], ends: Mapping[Any, TileIndex], writer: Any) -> None:
     """Make one task of a tile and all that follows from it, so that its result never waits."""
+    from dask.core import get_dependencies, reverse_dict
+    from dask.task_spec import GraphNode, Task
+
     tiles = [key for key in graph if isinstance(key, tuple) and key[0].startswith(TILE_TASK)]
     if not tiles:
         return
