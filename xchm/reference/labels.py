@@ -1,9 +1,9 @@
 """A reference on a grid, and the options that say how it becomes labels."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from itertools import product
 from numbers import Real
 from typing import Any
@@ -68,6 +68,12 @@ class LabelOptions:
     @property
     def is_height(self) -> bool:
         return self.target == "height" or (is_height(self.target) and not self.as_stated)
+
+    @classmethod
+    def given_in(cls, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Pick the label options out of a verb's arguments, without those left at None."""
+        names = (option.name for option in fields(cls))
+        return {name: arguments[name] for name in names if arguments.get(name) is not None}
 
     def for_target_in(self, units: str | None) -> LabelOptions:
         """Read for a model or a map that exists. Its canopy_height may be in centimetres."""

@@ -271,7 +271,8 @@ def _with_plot_positions(
         if nameless[:last_placed].any():
             raise LabelError(
                 f"Rows {list_some(rows[nameless])} have a value, but no position and no "
-                f"{column}. If they belong to the plot above, as with merged cells, repeat its name in each row."
+                f"{column}. If they belong to the plot above, as with merged cells, repeat its "
+                "name in each row."
             )
         places = pd.DataFrame({"id": ids, "x": x, "y": y}).dropna().drop_duplicates()
         places = places.drop_duplicates("id", keep=False).set_index("id").reindex(ids)
