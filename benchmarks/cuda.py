@@ -22,20 +22,19 @@ from benchmarks.networks import (
     DATES,
     FLOP,
     MEMBERS,
-    SCALING,
-    check_engine,
-    check_gradients,
+    SCALINGS,
     deviations,
-    reference,
     scene,
     seconds,
     trained,
     training_steps,
 )
 from benchmarks.sizes import TINY, sized
+from tests.engines.checks import check_engine, check_gradients, fused_ensemble, reference
 from xchm.engines.pytorch import TileRunner, TorchEngine
-from xchm.engines.select import NETWORKS, fused_engine, gpu_ensemble, trainable
+from xchm.engines.select import gpu_ensemble, trainable
 from xchm.networks.inputs import standardise
+from xchm.networks.registry import ARCHITECTURES
 
 ON_CPU = TINY and not torch.cuda.is_available()
 GPU = torch.device("cpu") if ON_CPU else torch.device("cuda", 0)
@@ -58,14 +57,14 @@ def build(networks, scaling, device, half):
 
 
 def ensemble(architecture, half):
-    return build(copy.deepcopy(members(architecture)), SCALING, GPU, half)
+    return build(copy.deepcopy(members(architecture)), SCALINGS, GPU, half)
 
 
 def check():
     def fused(networks, scaling):
-        return TileRunner(fused_engine(networks, scaling, GPU), GPU)
+        return fused_ensemble(networks, scaling, GPU)
 
-    for name in NETWORKS:
+    for name in ARCHITECTURES:
         engines = {
             "exact": (lambda *model: build(*model, GPU, False), 1e-4),
             "plain half": (lambda *model: TileRunner(TorchEngine(*model, GPU, True), GPU), 0.01),
@@ -78,15 +77,14 @@ def check():
         worst = max(check_gradients(trainable, name, shape, GPU, limit) for shape in SHAPES)
         print(f"{name}, training: largest error of a gradient {worst:.1e}")
 
-    pixels, days, height = scene(DATES, SIDE, SIDE, seed=100)
+    tile, height = scene(DATES, SIDE, SIDE, seed=100)
     whole = (slice(0, SIDE),) * 2
     for name in "convlstm", "attention":
-        expected = reference(members(name), pixels, days, SCALING, GPU)
+        expected = reference(members(name), tile, SCALINGS, GPU)
         error = np.abs(expected[:, 0].mean(0) - height).mean() / np.abs(height).mean()
         assert TINY or error < 0.5, f"{name} has not learnt: {error:.2f} of the mean's error"
         exact, auto = (
-            deviations(ensemble(name, half)(pixels, days, whole), expected)
-            for half in (False, True)
+            deviations(ensemble(name, half)(tile, whole), expected) for half in (False, True)
         )
         tail = np.quantile(auto, 0.999)
         print(
@@ -104,18 +102,18 @@ def check():
 
 def check_recovery():
     """PyTorch's cap on this process stands in for another program that has taken the memory."""
-    run, (pixels, days, _) = ensemble("convlstm", True), scene(DATES, *(TILE + 2 * HALO,) * 2, 1)
+    run, (tile, _) = ensemble("convlstm", True), scene(DATES, *(TILE + 2 * HALO,) * 2, 1)
     torch.cuda.reset_peak_memory_stats()
-    expected = run(pixels, days, KEEP)
+    expected = run(tile, KEEP)
     peak, foreseen = torch.cuda.max_memory_allocated(), run.engine.bytes_needed(DATES, 528, 528)
     torch.cuda.empty_cache()
     before = torch.cuda.memory_stats()["num_ooms"]
     torch.cuda.set_per_process_memory_fraction(1e9 / torch.cuda.mem_get_info()[1])
-    difference = deviations(run(pixels, days, KEEP), expected).max()
+    difference = deviations(run(tile, KEEP), expected).max()
     torch.cuda.set_per_process_memory_fraction(1.0)
     failures = torch.cuda.memory_stats()["num_ooms"] - before
     print(
-        f"A tile takes {peak / 1e9:.1f} GB ({(foreseen + pixels.nbytes) / 1e9:.1f} foreseen). In "
+        f"A tile takes {peak / 1e9:.1f} GB ({(foreseen + tile.optical.values.nbytes) / 1e9:.1f} foreseen). In "
         f"1 GB it recovers from {failures} failures, and differs by {difference:.1e} σ"
     )
     assert failures > 0
@@ -123,7 +121,7 @@ def check_recovery():
 
 
 def train():
-    for name in NETWORKS:
+    for name in ARCHITECTURES:
         for preset in "default", "paper":
             print(training_steps(name, preset, GPU, sized(5, 1)))
 
@@ -132,10 +130,10 @@ def train():
 def our_speed(name, half):
     """From pageable host memory and back, halo included, on four threads as under Dask."""
     run = ensemble(name, half)
-    tiles = [scene(DATES, *(TILE + 2 * HALO,) * 2, seed)[:2] for seed in (1, 2)]
+    tiles = [scene(DATES, *(TILE + 2 * HALO,) * 2, seed)[0] for seed in (1, 2)]
     tiles *= 16 if half and name != "mean" else 2
     with ThreadPoolExecutor(4) as pool:
-        taken = seconds(lambda: list(pool.map(lambda tile: run(*tile, KEEP), tiles)), GPU)
+        taken = seconds(lambda: list(pool.map(lambda tile: run(tile, KEEP), tiles)), GPU)
     return len(tiles) * TILE**2 / 1e4 / taken
 
 
@@ -143,7 +141,7 @@ def predict():
     matrix = torch.randn(MATRIX, MATRIX, device=GPU, dtype=torch.float16)
     ceiling = 200 * MATRIX**3 / seconds(lambda: [matrix @ matrix for _ in range(100)], GPU)
     print(f"float16 ceiling: {ceiling / 1e12:.0f} TFLOP/s, or {ceiling / FLOP / 1e4:.0f} km²/s")
-    for name in NETWORKS:
+    for name in ARCHITECTURES:
         auto, exact = our_speed(name, True), our_speed(name, False)
         print(f"{name}: auto {auto:.0f} km²/s, exact {exact:.1f} km²/s")
 
@@ -157,8 +155,8 @@ def compile_():
     def speed(step, dtype, side):
         layout = {"dtype": dtype, "memory_format": torch.channels_last}
         networks = [n.to(**layout) for n in copy.deepcopy(members("convlstm"))]
-        pixels = torch.from_numpy(scene(DATES, SIDE, SIDE, 1)[0]).to(GPU)
-        images = standardise(pixels, SCALING)[0].repeat(1, 1, side // SIDE, side // SIDE)
+        images = standardise(scene(DATES, SIDE, SIDE, 1)[0], SCALINGS)[0].to(GPU)
+        images = images.repeat(1, 1, side // SIDE, side // SIDE)
         # cuDNN's fastest kernels want a multiple of eight channels.
         images = torch.nn.functional.pad(images, (0, 0, 0, 0, 0, -BANDS % 8)).to(**layout)
         for network in networks:

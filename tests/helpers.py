@@ -11,13 +11,14 @@ from affine import Affine
 from scipy.signal import correlate
 from scipy.special import expit
 
-from benchmarks.networks import lively_network
+from tests.engines.checks import lively_network
 from xchm.imagery.cube import inspect_cube
 from xchm.imagery.slots import make_slots
 from xchm.mapping.attributes import ErrorRecord
 from xchm.model.footprint import Footprint
 from xchm.model.model import Model
-from xchm.model.spec import Spec, Target
+from xchm.model.spec import InputGroup, Spec, Target
+from xchm.networks.base import weights_of
 from xchm.uncertainty.applicability import Applicability
 from xchm.uncertainty.calibration import Calibration, Residuals
 from xchm.uncertainty.correlogram import EVERYWHERE, Correlation
@@ -27,35 +28,56 @@ TRANSFORM = Affine(10, 0, WEST, 0, -10, NORTH)
 RESIDUALS = Residuals((10.0, 20.0), ((-2.0, 0.0, 3.0), (-4.0, 0.0, 2.0)))
 CALIBRATION = Calibration((1.0, 100.0), (2.0, 200.0), RESIDUALS)
 CORRELATION = Correlation((0.0, 30.0, 200.0, EVERYWHERE), (0.3, 0.4, 0.25, 0.05), 30.0)
+HEIGHT = Target(
+    name="height",
+    units="m",
+    quantity="canopy_height",
+    non_negative=True,
+    mean=15.0,
+    std=8.0,
+    calibration=CALIBRATION,
+    correlation=CORRELATION,
+    definition="mean",
+)
 QUICK = {"architecture": "attention", "members": 1, "max_steps": 2}
 
 
-def random_model(data, members=2, architecture="convlstm", **changes):
+def random_model(data, members=2, architecture="convlstm", min_slots=None, target=None, **changes):
     cube = inspect_cube(data)
     slots, bands = make_slots(cube.acquisitions, 40), len(cube.bands)
+    optical = InputGroup(
+        name="sentinel-2",
+        sensor="sentinel-2",
+        channels=tuple(cube.bands),
+        transform="reflectance",
+        mean=(7.0,) * bands,
+        std=(1.0,) * bands,
+        slots=slots,
+        min_slots=min_slots or max(len(slots) // 2, 1),
+        level=cube.level,
+    )
+    targets = changes.pop("targets", (target or HEIGHT,))
+    networks = [
+        lively_network(bands, seed, architecture, 2 * len(targets)) for seed in range(members)
+    ]
     fields = {
         "architecture": architecture,
         "members": members,
-        "bands": tuple(cube.bands),
-        "level": cube.level,
+        "inputs": (optical,),
         "resolution": cube.resolution,
-        "scaling": ((7.0,) * bands, (1.0,) * bands),
-        "slots": slots,
-        "min_slots": max(len(slots) // 2, 1),
-        "target": Target("height", "m", "mean", 15.0, 8.0, True),
-        "calibration": CALIBRATION,
-        "correlation": CORRELATION,
-        "familiar": Applicability(
+        "targets": targets,
+        "applicability": Applicability(
             (0.0,), ((7.0,) * bands,), (tuple(np.eye(bands).ravel().tolist()),), (1.0,) * 100
         ),
+        "receptive_radius": networks[0].receptive_radius,
+        "radius_per_date": getattr(networks[0], "radius_per_date", 0),
         "halo": 3,
         "tolerates_half": False,
         "simulated": cube.simulated,
         "scores": {},
         "training": {},
     }
-    networks = [lively_network(bands, seed, architecture).weights() for seed in range(members)]
-    return Model.from_members(Spec(**fields | changes), networks)
+    return Model.from_members(Spec(**fields | changes), list(map(weights_of, networks)))
 
 
 def paper_network(network, images, valid=None):
@@ -139,7 +161,7 @@ def made_map(estimate, variance, transform=TRANSFORM, crs=32633, record=None, **
     values = {"height": estimate, "variance": variance, **layers}
     rasters = {name: raster(v.astype(np.float32), transform, crs) for name, v in values.items()}
     rasters["height"].attrs |= {"units": "m", "valid_min": 0.0}
-    return xr.Dataset(rasters, attrs={"target": "height", **record.to_attrs()})
+    return xr.Dataset(rasters, attrs={"target": "height", "xchm_format": 1, **record.to_attrs()})
 
 
 @contextmanager

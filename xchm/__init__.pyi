@@ -26,10 +26,12 @@ from .errors import StoreError as StoreError
 from .errors import XchmError as XchmError
 from .errors import XchmWarning as XchmWarning
 from .imagery.prepare import prepare as prepare
+from .imagery.sensors import register_sensor as register_sensor
 from .imagery.stac.open import open_stac as open_stac
 from .mapping.predict import plan as plan
 from .mapping.predict import predict as predict
 from .model.model import Model as Model
+from .networks.registry import register_architecture as register_architecture
 from .options import set_options as set_options
 from .reference.sources import rasterize as rasterize
 from .storage.geotiff import to_cog as to_cog

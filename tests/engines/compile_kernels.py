@@ -11,11 +11,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from benchmarks.networks import lively_network, numbers
+from tests.engines.checks import fused_ensemble, lively_network, network_inputs, random_tile
 from xchm.engines.cuda.fused_convlstm import fused_forward
-from xchm.engines.pytorch import TileRunner
-from xchm.engines.select import fused_engine
-from xchm.networks.inputs import standardise
 
 CPU, WHOLE = torch.device("cpu"), (slice(0, 2), slice(0, 2))
 TYPES = {torch.float16: "*fp16", torch.float32: "*fp32", torch.int32: "*i32", torch.int16: "*i16"}
@@ -41,10 +38,9 @@ def compile_instead(kernel, *arguments, grid, warmup, **options):
 
 if __name__ == "__main__":
     triton.JITFunction.run = compile_instead
-    pixels, days, scaling = numbers(1, 13, 2, 2)
+    tile, scalings = random_tile(1, 13, 2, 2)
     for architecture in "convlstm", "attention":
         networks = [lively_network(13, 0, architecture)]
-        TileRunner(fused_engine(networks, scaling, CPU), CPU)(pixels, days, WHOLE)
+        fused_ensemble(networks, scalings, CPU)(tile, WHOLE)
     TYPES[torch.float16] = "*bf16"
-    images, valid = standardise(torch.from_numpy(pixels)[None], scaling)
-    fused_forward(lively_network(13, 0), images, valid, None).sum().backward()
+    fused_forward(lively_network(13, 0), *network_inputs(tile, scalings)).sum().backward()

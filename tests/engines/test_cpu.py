@@ -3,6 +3,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,23 +12,22 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.networks import lively_network, numbers
+from tests.engines.checks import check_engine, lively_network, random_tile, reference
 from tests.helpers import paper_network
-from xchm.engines.cpu import recurrence
 from xchm.engines.cpu.matmul import depths, matmul, quantise_columns, quantise_row
-from xchm.engines.cpu.recurrence import BFloat16Engine, Int16Engine, WinogradEngine
+from xchm.engines.cpu.recurrence import Int16Engine, WinogradEngine
 from xchm.engines.cpu.simd import HAS_INT16_PRODUCTS
 from xchm.engines.devices import one_thread
+from xchm.engines.pytorch import TileRunner
 from xchm.engines.select import build_ensemble, trainable
+from xchm.networks.base import receptive_radius
 from xchm.networks.convlstm import ConvLSTM
-from xchm.networks.inputs import standardise
-from xchm.networks.registry import ARCHITECTURES, receptive_radius
+from xchm.networks.registry import ARCHITECTURES
 
 sizes = st.integers(1, 23)
 CPU = torch.device("cpu")
-TOLERANCES = {WinogradEngine: 5e-5, BFloat16Engine: 0.01} | (
-    {Int16Engine: 0.002} if HAS_INT16_PRODUCTS else {}
-)
+channel_counts = st.integers(1, 13) | st.integers(14, 70)  # A vector has 16 or 32 lanes.
+TOLERANCES = {WinogradEngine: 5e-5} | ({Int16Engine: 0.002} if HAS_INT16_PRODUCTS else {})
 
 
 def series(seed, dates, bands, height, width, missing=0.0):
@@ -62,7 +62,7 @@ def test_reference_and_fast_engine_match_the_papers_equations(shape, missing):
     np.testing.assert_allclose(run(WinogradEngine(network), images, valid), literal, atol=5e-5)
 
 
-@given(st.integers(1, 4), st.integers(1, 13), sizes, sizes, st.data())
+@given(st.integers(1, 4), channel_counts, sizes, sizes, st.data())
 def test_engines_match_the_reference_in_any_window(dates, bands, height, width, data):
     network, (images, valid) = lively_network(bands, 1), series(1, dates, bands, height, width, 0.2)
     keep = any_window(data, height, width)
@@ -105,33 +105,49 @@ def test_int16_products_hold_at_their_worst(size):
     np.testing.assert_allclose(result[0], matrix @ matrix.T, rtol=3e-4)
 
 
-def test_native_bfloat16_rounds_as_its_stand_in_does(monkeypatch):
-    network, (images, valid) = lively_network(13, 3), series(3, 2, 13, 5, 7)
-    results = []
-    for native in True, False:
-        monkeypatch.setattr(recurrence, "has_bfloat16", lambda native=native: native)
-        results.append(run(BFloat16Engine(network), images, valid))
-    np.testing.assert_allclose(*results, atol=2e-3)
-    assert np.abs(results[1] - run(WinogradEngine(network), images, valid)).max() > 1e-4
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@given(
+    st.integers(1, 4), channel_counts, sizes, sizes, st.sampled_from([None, None, 8, 24]), st.data()
+)
+def test_every_engine_matches_the_reference(
+    architecture, dates, bands, height, width, features, data
+):
+    """Over band counts, network widths, dates, tile shapes, covariates and numbers of targets."""
+    config = {"outputs": data.draw(st.sampled_from([2, 4]))} | (
+        {"width": features} if features else {}
+    )
+    shape, covariates = (
+        (dates, bands, height, width),
+        data.draw(st.sampled_from([False, False, True])),
+    )
+    for half, limit in (False, 5e-5), (True, 0.002):
+        build = partial(build_ensemble, device=CPU, half=half)
+        check_engine(build, architecture, shape, limit, covariates, **config)
 
 
-@pytest.mark.parametrize("slow", [WinogradEngine, BFloat16Engine])
-def test_the_race_picks_the_faster_engine(monkeypatch, slow):
-    clock = [0.0]
-    monkeypatch.setattr(recurrence, "has_bfloat16", lambda: True)
-    monkeypatch.setattr(recurrence, "HAS_INT16_PRODUCTS", False)
-    monkeypatch.setattr(recurrence, "_race", recurrence._race.__wrapped__)
-    monkeypatch.setattr(recurrence.time, "perf_counter", lambda: clock[0])
-    for engine in WinogradEngine, BFloat16Engine:
-        cost = 2 if engine is slow else 1
-        monkeypatch.setattr(
-            engine, "_advance", lambda *_, cost=cost: clock.append(clock.pop() + cost)
+def test_a_subclass_does_not_get_its_parents_engine():
+    class Shifted(ConvLSTM):
+        def forward(self, images, valid, days):
+            return super().forward(images, valid, days) + days.mean()
+
+    (tile, scalings), keep = random_tile(3, 2, 5, 6), (slice(0, 5), slice(0, 6))
+    tile.optical.valid[0] = False  # The subclass sees the day of an empty date too.
+    network = Shifted(2)
+    result = build_ensemble([network], scalings, CPU, half=True)(tile, keep)
+    np.testing.assert_allclose(result, reference([network], tile, scalings), atol=1e-4)
+    assert trainable(network) is network
+
+
+def test_our_networks_get_their_fast_engines():
+    for name in "convlstm", "attention":
+        ensemble = build_ensemble(
+            [lively_network(13, 0, name)], random_tile(1, 13, 1, 1)[1], CPU, True
         )
-    assert {recurrence.fastest_engine(4), slow} == {WinogradEngine, BFloat16Engine}
+        assert not isinstance(ensemble, TileRunner)
 
 
 @pytest.mark.parametrize("architecture", ["convlstm", "attention"])
-@given(st.integers(1, 3), st.integers(1, 3), st.integers(1, 13), sizes, sizes)
+@given(st.integers(1, 3), st.integers(1, 3), channel_counts, sizes, sizes)
 def test_fast_training_has_the_references_gradients(
     architecture, batch, dates, bands, height, width
 ):
@@ -151,16 +167,15 @@ def test_fast_training_has_the_references_gradients(
 
 @given(st.integers(1, 5), st.integers(1, 13), st.integers(1, 110), st.integers(1, 60), st.data())
 def test_the_attention_engine_matches_its_reference(dates, bands, height, width, data):
-    pixels, days, scaling = numbers(dates, bands, height, width)
+    tile, scalings = random_tile(dates, bands, height, width)
     networks, keep = (
         [lively_network(bands, i, "attention") for i in (0, 1)],
         any_window(data, height, width),
     )
     networks[1].scores.weight.data *= 30  # Past the limit on scores.
-    images, valid = standardise(torch.from_numpy(pixels)[None], scaling)
-    expected = torch.cat([n(images, valid, torch.tensor(days).float()[None]) for n in networks])
-    result = build_ensemble(networks, scaling, CPU, half=True)(pixels, days, keep)
-    np.testing.assert_allclose(result, expected.detach()[:, :, *keep], atol=2e-5)
+    expected = reference(networks, tile, scalings)
+    result = build_ensemble(networks, scalings, CPU, half=True)(tile, keep)
+    np.testing.assert_allclose(result, expected[:, :, *keep], atol=2e-5)
 
 
 def test_which_networks_know_order_and_season():
@@ -190,7 +205,6 @@ def test_kernels_hold_at_the_other_vector_width(tmp_path):
         "t.test_fast_training_has_the_references_gradients('convlstm')\n"
         "t.test_fast_training_has_the_references_gradients('attention')\n"
         "t.test_the_attention_engine_matches_its_reference()\n"
-        "assert not t.HAS_PAIRS or t.choice.fastest_engine(13) is t.Int16Engine\n"
     )
     environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path), "ONEDNN_MAX_CPU_ISA": "AVX2"}
     root = Path(__file__).parents[2]
@@ -203,7 +217,7 @@ def test_the_receptive_radius_is_exact(architecture):
     network, (images, _) = lively_network(2, 5, architecture).double(), series(5, 3, 2, 1, 14)
     images = images.double().requires_grad_()
     network(images[None])[0, 0, 0, 0].backward()
-    assert images.grad.abs().sum((0, 1, 2)).nonzero().max() == receptive_radius(architecture, 3)
+    assert images.grad.abs().sum((0, 1, 2)).nonzero().max() == receptive_radius(network, 3)
 
 
 def test_overlapping_tasks_take_one_thread_and_restore_the_users_setting():

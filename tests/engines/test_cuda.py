@@ -15,13 +15,22 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
-from benchmarks.networks import check_engine, check_gradients, lively_network, numbers, reference
+from tests.engines.checks import (
+    check_engine,
+    check_gradients,
+    fused_ensemble,
+    lively_network,
+    random_tile,
+    reference,
+)
 from xchm import XchmError
 from xchm.engines import pytorch
 from xchm.engines.devices import choose_device, exclusive
 from xchm.engines.pytorch import TileRunner, TorchEngine, summed_forward
-from xchm.engines.select import fused_engine, runs_triton
+from xchm.engines.select import PREDICTION_ENGINES, find_engine, runs_triton
 from xchm.networks.registry import ARCHITECTURES
 
 DEVICE, CPU = choose_device(None), torch.device("cpu")
@@ -33,9 +42,24 @@ needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton is for
 @pytest.mark.parametrize("shape", [(2, 13, 9, 17), (3, 4, 1, 2)])
 def test_fused_engines_match_the_reference(architecture, shape):
     def build(*model):
-        return TileRunner(fused_engine(*model, DEVICE), DEVICE)
+        return fused_ensemble(*model, DEVICE)
 
     assert check_engine(build, architecture, shape, 1e-3) > 1e-6
+
+
+@needs_triton
+@settings(max_examples=6)
+@given(st.integers(1, 2), st.integers(1, 24), st.integers(1, 10), st.integers(1, 18))
+@example(1, 21, 3, 3)
+@example(1, 14, 3, 3)
+def test_fused_engines_match_the_reference_or_decline(dates, bands, height, width):
+    shape, build = (dates, bands, height, width), partial(fused_ensemble, device=DEVICE)
+    for name, most_bands in ("convlstm", 13), ("attention", 21):
+        network, (_, scalings) = lively_network(bands, 0, name), random_tile(*shape)
+        if bands <= most_bands:
+            check_engine(build, name, shape, 2e-3)
+        else:
+            assert find_engine(PREDICTION_ENGINES, network, "triton", scalings) is None
 
 
 @needs_triton
@@ -92,29 +116,29 @@ def test_the_plain_engine_matches_the_reference(architecture, half, limit):
 class Cramped(TorchEngine):
     """It runs out of memory past ``room`` pixels."""
 
-    def __call__(self, pixels, days, keep):
-        self.seen.append(pixels.shape)
-        if pixels[0, 0].numel() > self.room:
+    def __call__(self, tile, keep):
+        self.seen.append(tile.optical.values.shape)
+        if tile.optical.valid[0].numel() > self.room:
             raise torch.OutOfMemoryError
-        return super().__call__(pixels, days, keep)
+        return super().__call__(tile, keep)
 
 
 @pytest.mark.parametrize("foreseen", [False, True])
 def test_a_tile_too_large_for_the_device_is_mapped_in_pieces(monkeypatch, foreseen):
-    (pixels, days, scaling), networks = numbers(4, 2, 70, 90), [lively_network(2, 0)]
-    pixels[1] = 0
+    (tile, scaling), networks = random_tile(4, 2, 70, 90), [lively_network(2, 0)]
+    tile.optical.valid[1] = False
     engine, keep = Cramped(networks, scaling, CPU, False), (slice(3, 70), slice(0, 81))
     engine.room, engine.seen = 2000, []
     if foreseen:
         monkeypatch.setattr(pytorch, "free_bytes", lambda _: engine.bytes_needed(3, 40, 50))
-    result = TileRunner(engine, CPU)(pixels, days, keep)
-    expected = reference(networks, pixels, days, scaling)[..., *keep]
+    result = TileRunner(engine, CPU)(tile, keep)
+    expected = reference(networks, tile, scaling)[..., *keep]
     np.testing.assert_allclose(result, expected, atol=1e-5)
     assert {shape[0] for shape in engine.seen} == {3}
     assert (max(np.prod(shape[2:]) for shape in engine.seen) <= engine.room) == foreseen
     engine.room = 0
     with pytest.raises(XchmError, match=r"no memory left.*device='cpu'"):
-        TileRunner(engine, CPU)(pixels, days, keep)
+        TileRunner(engine, CPU)(tile, keep)
 
 
 def test_one_forward_pass_at_a_time_on_a_gpu(monkeypatch):

@@ -66,7 +66,7 @@ def test_training_that_gives_nan_on_a_gpu_is_repeated_on_the_cpu(counted_gpu, mo
     def spoilt_on_a_gpu(job, cache, progress, device):
         if device.type == "cpu":
             return run(job, cache, progress, device)
-        return type(progress)(0, None, {"weight": np.array(np.nan)}, None, None)
+        return type(progress)(0, None, {"weight": np.array(np.nan)})
 
     monkeypatch.setattr(devices, "_try_convolution", lambda _: None)
     monkeypatch.setattr(trainer, "_run", spoilt_on_a_gpu)

@@ -4,17 +4,19 @@ import numpy as np
 import pytest
 import torch
 
-from tests.helpers import lively_network
+from tests.engines.checks import factory, lively_network
 from xchm.core.georeference import north_up
 from xchm.engines.select import build_ensemble
-from xchm.training.cache import Cache, Patch
-from xchm.training.config import HABITS, TrainingConfig
+from xchm.networks.inputs import Scaling
+from xchm.training.cache import Cache, Part, Patch
+from xchm.training.config import TrainingConfig
 from xchm.training.evaluate import BlockPredictor, find_seams, needed_halo, tolerates_rounding
 from xchm.training.optim import loss, orthogonalise
 from xchm.training.sampler import CropSampler
 from xchm.training.split import Block
 from xchm.training.trainer import Schedule
 
+SCALINGS = [Scaling((7.0, 7.0), (1.0, 1.0))]
 CORNER = slice(0, 4), slice(0, 4)
 
 
@@ -24,10 +26,10 @@ def store(tmp_path, scene):
 
     def patch_of(pixels):
         cache, (_, grid, _) = Cache(tmp_path, ""), north_up(scene[1])
-        patch = Patch("p", "p.npy", 0, 0, None, grid, np.arange(1.0, len(pixels) + 1))
+        patch = Patch("p", ("p.npy",), 0, 0, None, grid, np.arange(1.0, len(pixels) + 1))
         cache.save("p.npy", pixels.astype(np.int16).transpose(2, 3, 0, 1))
-        patch.save(cache, "training", np.float32(pixels[0, -1]))
-        patch.save(cache, "centres", np.arange(scene[1].size))
+        patch.save(cache, Part.TRAINING, np.float32(pixels[0, -1]))
+        patch.save(cache, Part.CENTRES, np.arange(scene[1].size))
         return cache, patch
 
     return patch_of
@@ -38,15 +40,19 @@ def draws(store, **changes):
     dates, labels = np.arange(1, 9)[:, None, None], np.arange(1, 36 * 44 + 1).reshape(36, 44)
     cache, patch = store(np.stack(np.broadcast_arrays(dates, labels), 1))
     batches = CropSampler(
-        {patch: 1}, 2, replace(TrainingConfig(crop=20, batch=6), **changes), HABITS["attention"]
+        {patch: 1},
+        SCALINGS,
+        replace(TrainingConfig(crop=20, batch=6), **changes),
+        factory("attention", 2).training_defaults,
     )
-    return [batches.draw(cache, np.random.default_rng(step)) for step in range(60)]
+    drawn = (batches.draw(cache, np.random.default_rng(step)) for step in range(60))
+    return [(inputs.optical.values, inputs.days, labels) for inputs, labels in drawn]
 
 
 def test_batches_drop_and_shift_dates_and_keep_labels_on_their_pixels(store):
     batches, shifts, pasted = draws(store), set(), 0
-    assert {batch.pixels.shape[1] for batch in batches} == {4, 5, 6, 7, 8}
-    assert any((batch.pixels == 0).any() for batch in batches)
+    assert {pixels.shape[1] for pixels, _, _ in batches} == {4, 5, 6, 7, 8}
+    assert any((pixels == 0).any() for pixels, _, _ in batches)
     for pixels, days, labels in (crop for batch in batches for crop in zip(*batch, strict=True)):
         np.testing.assert_array_equal(pixels[:, 1].max(0), labels)
         assert (np.diff(days) > 0).all()
@@ -101,9 +107,9 @@ def test_the_halo_follows_how_far_a_network_looks(store, model):
     for recurrence in 0, 4:
         network = lively_network(2, 0).requires_grad_(False)
         network.gates.weight[:, 64:] *= recurrence
-        ensemble = build_ensemble([network], ((7.0, 7.0), (1.0, 1.0)), torch.device("cpu"), False)
-        blocks = [Block(patch, "training", CORNER, 0)]
-        seams = find_seams(cache, ensemble, model.spec.target, blocks, map)
+        ensemble = build_ensemble([network], SCALINGS, torch.device("cpu"), False)
+        blocks = [Block(patch, Part.TRAINING, CORNER, 0)]
+        seams = find_seams(BlockPredictor(cache, ensemble, model.spec.target, 0), blocks)
         halos.append(needed_halo(seams, 14, np.asarray))
     assert halos[0] <= 4 < 8 <= halos[1]
     assert needed_halo(seams, 14, lambda variance: np.full_like(variance, 1e8)) == 2
@@ -116,7 +122,7 @@ def test_rounding_is_allowed_only_within_the_budget(store, model, error, tolerat
     def predictor(value):
         return BlockPredictor(cache, lambda *_: np.full((1, 2, 4, 4), value), model.spec.target, 0)
 
-    blocks = [Block(patch, "training", CORNER, 0)]
+    blocks = [Block(patch, Part.TRAINING, CORNER, 0)]
     rounded = [predictor(0.0), predictor(error)]
-    verdict = tolerates_rounding(predictor(0.0), rounded, blocks, model.spec.calibration)
+    verdict = tolerates_rounding(predictor(0.0), rounded, blocks, model.spec.target.calibration)
     assert verdict == tolerated

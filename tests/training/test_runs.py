@@ -150,7 +150,7 @@ def test_members_spread_over_all_gpus(scene, monkeypatch):
 
     monkeypatch.setattr("torch.cuda.device_count", lambda: 3)
     monkeypatch.setattr(trainer, "choose_device", on_the_processor)
-    for module in "learner", "distributed":
+    for module in "evaluate", "distributed":
         monkeypatch.setattr(f"xchm.training.{module}.choose_device", lambda _: devices.CPU)
     scene[0].chm.fit(scene[1], **QUICK | {"members": 3})
     assert sorted(used) == ["cuda:0", "cuda:1", "cuda:2"]

@@ -34,7 +34,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         resumes = options.command in ("fit", "predict") and not vars(options).get("dry_run")
-        print("\nxchm: interrupted." + " Repeat the command to resume." * resumes, file=sys.stderr)
+        advice = " Repeat the command to resume." if resumes else ""
+        print(f"\nxchm: interrupted.{advice}", file=sys.stderr)
         return INTERRUPTED
     return 0
 

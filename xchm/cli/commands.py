@@ -5,6 +5,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from inspect import signature
 from pathlib import Path
 from tempfile import mkdtemp
 from textwrap import shorten
@@ -28,20 +29,14 @@ from xchm.drone.field_plots import variable_name
 from xchm.drone.fit_plots import KEYWORDS as PLOT_KEYWORDS
 from xchm.drone.plot_model import PlotModel
 from xchm.errors import CubeError, StoreError, XchmError
-from xchm.mapping.predict import find_any_model, find_model
-from xchm.model import file
-from xchm.model.model import Model
+from xchm.model.model import Model, find_any_model, find_model
 from xchm.reference.sources import KEYWORDS, lonlat_bounds
 from xchm.storage.folder import open_folder
 from xchm.storage.geotiff import check_cog_folder
 from xchm.storage.journal import find_journals, is_finished
 from xchm.storage.layout import Layout
 from xchm.storage.zarr_store import write_map
-from xchm.training import config
 from xchm.training.sites import label_options_for
-
-_OWN = "architecture members split buffer recipe seed period device cache"
-_SETTINGS = {*_OWN.split(), *config.KEYWORDS}
 
 _PASSED = "dem", "stands", "title", "overwrite", "include_seen", "show_plots"
 
@@ -74,8 +69,9 @@ def run_fit(options: Namespace) -> None:
 
 def _train(options: Namespace) -> Model:
     flags = {"dates" if name == "slots" else name: value for name, value in vars(options).items()}
-    settings = {name: value for name, value in flags.items() if name in {"dates", *_SETTINGS}}
-    label_options = reading_of(options)
+    names = signature(xchm.fit).parameters.keys() - {"reference", "init", *KEYWORDS}
+    settings = {name: value for name, value in flags.items() if name in names}
+    label_options = label_options_of(options)
     reference = options.reference[0] if len(options.reference) == 1 else options.reference
     start = find_model(options.init) if options.init else None
     search: dict[str, Any] = {}
@@ -119,7 +115,7 @@ def run_predict(options: Namespace) -> None:
 
 
 def _warn_if_foreign(result: xr.Dataset, model: Model) -> None:
-    """From the two layers that are quickest to read. Some tiles may be an earlier run's."""
+    """Read the stored flags, because some tiles may be an earlier run's."""
     if isinstance(model, PlotModel):
         evidence, least, mend = model.spec.targets[0].name, -np.inf, "add plots from there"
     else:
@@ -157,7 +153,7 @@ def run_report(options: Namespace) -> None:
             options.reference or None,
             clouds=open_cube(clouds) if clouds and is_cube(clouds) else clouds,
             **{name: getattr(options, name) for name in _PASSED},
-            **reading_of(options),
+            **label_options_of(options),
         )
     print(f"Wrote {path}")
 
@@ -219,10 +215,10 @@ def _as_in_the_paper(table: xr.Dataset) -> str:
 def train_and_save(options: Namespace, train: Callable[[], Model]) -> None:
     model = None
     try:
-        # Staged first, so that a file that can't be written is refused before the training.
+        # The file is begun first, so that one that can't be written is refused before the training.
         with atomic_write(options.output, options.overwrite) as draft:
             model = train()
-            draft.write_bytes(file.encode(model.spec, model.weights))
+            draft.write_bytes(model.to_bytes())
     except OSError as error:
         if model is None:
             raise
@@ -233,7 +229,7 @@ def train_and_save(options: Namespace, train: Callable[[], Model]) -> None:
 
 
 def open_imagery(options: Namespace, **defaults: Any) -> xr.Dataset:
-    """``defaults`` stand in for search options that weren't given."""
+    """Search or open the imagery. ``defaults`` stand in for search options that weren't given."""
     given = {name: value for name in _SEARCH if (value := getattr(options, name)) is not None}
     radiometry = {"offset": options.offset, "level": options.level}
     if not is_cube(options.source):
@@ -264,8 +260,8 @@ def open_cube(path: str) -> xr.Dataset:
         raise CubeError(f"Can't open {public_name(path)} ({redact(error)}).") from None
 
 
-def reading_of(options: Namespace) -> dict[str, Any]:
-    """The reference's keywords. ``--crs`` is the imagery's."""
+def label_options_of(options: Namespace) -> dict[str, Any]:
+    """Pick the reference's options. ``--crs`` is the imagery's."""
     flags = {n.removeprefix("reference_"): v for n, v in vars(options).items() if n != "crs"}
     return {name: value for name, value in flags.items() if name in KEYWORDS}
 

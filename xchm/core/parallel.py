@@ -16,7 +16,7 @@ Setting = Callable[[], AbstractContextManager[Any]]
 
 
 def shared_setting(setting: Setting) -> Setting:
-    """The first thread to come makes the setting, and the last to leave undoes it."""
+    """Share a setting: the first thread to come makes it, and the last to leave undoes it."""
     lock, made, users = threading.Lock(), ExitStack(), 0
 
     @contextmanager
@@ -38,7 +38,7 @@ def shared_setting(setting: Setting) -> Setting:
 
 
 def small_gdal_cache(megabytes: Literal[64, 256] = 256) -> AbstractContextManager[Any]:
-    """By default it grows to a twentieth of the machine's memory."""
+    """Limit GDAL's cache, which by default grows to a twentieth of the machine's memory."""
     return _CACHES[megabytes]()
 
 
@@ -58,7 +58,7 @@ _CACHES = {megabytes: shared_setting(partial(_gdal_cache, megabytes)) for megaby
 
 
 def current_worker() -> Any:
-    """The dask.distributed worker that runs this task, if any."""
+    """Give the dask.distributed worker that runs this task, if any."""
     if distributed := sys.modules.get("distributed"):
         try:
             return distributed.get_worker()
@@ -67,22 +67,27 @@ def current_worker() -> Any:
     return None
 
 
+def current_client() -> Any:
+    """Give the dask.distributed client that is set as the scheduler, or None."""
+    from dask.base import get_scheduler
+
+    client = getattr(get_scheduler(), "__self__", None)
+    return client if hasattr(client, "scheduler") else None
+
+
+def on_cluster() -> bool:
+    return current_client() is not None
+
+
 def thread_count() -> int:
-    """How many tiles the current scheduler computes at once."""
+    """Say how many tiles the current scheduler computes at once."""
     import dask
     from dask.base import get_scheduler
     from dask.system import CPU_COUNT
 
-    get: Any = get_scheduler()
-    if on_cluster():
-        return max(sum(get.__self__.nthreads().values()), 1)
-    return 1 if get is dask.get else dask.config.get("num_workers", None) or CPU_COUNT
-
-
-def on_cluster() -> bool:
-    from dask.base import get_scheduler
-
-    return hasattr(getattr(get_scheduler(), "__self__", None), "scheduler")
+    if client := current_client():
+        return max(sum(client.nthreads().values()), 1)
+    return 1 if get_scheduler() is dask.get else dask.config.get("num_workers", None) or CPU_COUNT
 
 
 @contextmanager

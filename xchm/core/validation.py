@@ -9,8 +9,9 @@ from typing import Any
 
 from xchm.errors import LabelError, XchmError
 
-_TAKEN = {"variance", "aleatoric", "epistemic", "n_obs", "unfamiliar"}
+CANOPY_HEIGHT = "canopy_height"
 
+_TAKEN = {"variance", "aleatoric", "epistemic", "n_obs", "unfamiliar"}
 _TAKEN |= {"x", "y", "year", "spatial_ref"}
 _KINDS = r"(canopy|tree|forest|stand|vegetation|top|topof|mean|max|dominant|loreys?|lidar|gedi)*"
 _HEIGHT = re.compile(rf"({_KINDS}(heights?|chm){_KINDS}(p?\d+)?|rh\d+|hdom)(m|met(re|er)s)?")
@@ -23,6 +24,11 @@ def is_height(target: str) -> bool:
     (True, True, False)
     """
     return bool(_HEIGHT.fullmatch(target.lower().replace("_", "")))
+
+
+def quantity_of(target: str, units: str | None) -> str | None:
+    """Name a target's quantity, if xchm knows it. Models and maps store this beside the name."""
+    return CANOPY_HEIGHT if is_height(target) and units == "m" else None
 
 
 def check_target_name(name: object) -> None:

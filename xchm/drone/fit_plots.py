@@ -1,12 +1,14 @@
-"""``fit_plots``: a model with error bars from a few field plots."""
+"""Learn a model with error bars from a few field plots."""
 
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from inspect import signature
 from typing import Any
 
 import numpy as np
 
-from xchm.core.validation import check_keywords
+from xchm.core.validation import quantity_of
 from xchm.core.windows import Window
 from xchm.drone.field_plots import Targets
 from xchm.drone.methods import PlotSettings, check_method, learn_all, make_learner
@@ -18,9 +20,9 @@ from xchm.drone.plot_dataset import (
     cross_validation_splits,
     open_plot_dataset,
 )
-from xchm.drone.plot_model import PIXELS_A_CELL, PlotModel, map_grid
+from xchm.drone.plot_model import PIXELS_PER_CELL, PlotModel, map_grid
 from xchm.model.footprint import Footprint, Region
-from xchm.model.spec import SPLIT, PlotSpec, PlotTarget
+from xchm.model.spec import SPLIT, PlotSpec, Target
 from xchm.networks.registry import PlotMethod
 from xchm.uncertainty.calibration import calibrate, fit_spread
 from xchm.uncertainty.correlogram import fit_correlation
@@ -31,7 +33,7 @@ _READING = set(list(signature(open_plot_dataset).parameters)[4:])
 KEYWORDS = frozenset(_SETTINGS | _READING)
 
 _APART = 10**8
-_PLOTS_A_BLOCK = 5  # Neighbouring plots err alike.
+_PLOTS_PER_BLOCK = 5  # Neighbouring plots err alike.
 
 
 def fit_plots(
@@ -42,41 +44,65 @@ def fit_plots(
     targets: Targets,
     size: float | None = None,
     method: PlotMethod = "forest",
-    **keywords: Any,
+    bands: Sequence[str] | None = None,
+    units: Mapping[str, str] | None = None,
+    crs: Any = None,
+    layer: str | None = None,
+    site_column: str | None = None,
+    skip_outside: bool = False,
+    seed: int = 0,
+    device: str | None = None,
+    max_steps: int | None = None,
+    unlabelled: int | None = None,
+    trials: int = 10,
+    pretrained: str | os.PathLike[str] | None = None,
 ) -> PlotModel:
     """Learn what was measured in field plots from a drone's orthophoto.
 
-    The scores and error bars come from five-fold cross-validation, and the model from all plots,
-    of which the networks keep a fifth to validate on.
+    The scores and error bars come from five-fold cross-validation. The model comes from all
+    plots, of which the networks keep a fifth to validate on.
 
     Parameters
     ----------
-    ortho
-        An orthophoto or its path, or a list of them, one a site.
-    plots
-        Points or polygons: a CSV, Excel or vector file, or a DataFrame. Cells may be empty.
-    targets
+    ortho : xarray.DataArray, str, path or list
+        An orthophoto or its path, or a list with one for each site.
+    plots : str, path or DataFrame
+        Points or polygons, in a CSV, Excel or vector file or in a table. Cells may be empty.
+    targets : str, list of str or dict
         The columns to learn, or ``{"variable": "column"}``.
-    size
-        The side in metres of the square around each plot's centre. By default it is the
-        polygons' own, or 1 for points.
-    method
-        "forest", "autoencoder" or "pseudolabel": models A, B and C of Kröber et al. (2023).
-    bands
-        The bands in the file's order, if it doesn't say: "red", "green", "blue", "nir", "alpha"
-        or "other".
-    units
-        By target, if its column's name doesn't say. A target called height becomes metres.
-    crs, layer
-        The plots' CRS, if it is neither stated, degrees nor the orthophoto's; their sheet or layer.
-    skip_outside
-        Leave out plots that no orthophoto shows, with a warning that names them.
-    seed, device
-        As for `fit`.
-    max_steps, unlabelled
-        For the networks: steps in each stage of training, and the most unlabelled tiles.
-    trials, pretrained
-        For "pseudolabel": runs of t-SNE a batch, and a folder that stands in for the model hub.
+    size : float, optional
+        The side in metres of the square around each plot's centre. The default is the polygons'
+        own size, or 1 for points.
+    method : {"forest", "autoencoder", "pseudolabel"}, default "forest"
+        These are models A, B and C of Kröber et al. (2023).
+    bands : list of str, optional
+        The bands in the file's order, if it doesn't name them: "red", "green", "blue", "nir",
+        "alpha" or "other".
+    units : dict, optional
+        Each target's units, if its column's name doesn't state them. Heights become metres.
+    crs : str or CRS, optional
+        The plots' CRS, if it is neither stated, nor degrees, nor that of the orthophoto.
+    layer : str, optional
+        The plots' sheet or layer.
+    site_column : str, optional
+        The column that names each plot's site.
+    skip_outside : bool, default False
+        Whether to leave out plots that no orthophoto shows, with a warning that names them.
+    seed : int, default 0
+        It fixes the folds, the starting weights and the batches.
+    device : str, optional
+        "cpu", "cuda" or "cuda:1", for the networks. By default, a GPU is used if there is one.
+    max_steps, unlabelled : int, optional
+        For the networks, the steps in each stage of training, and the most unlabelled tiles.
+    trials : int, default 10
+        For "pseudolabel", the runs of t-SNE for each batch.
+    pretrained : str or path, optional
+        For "pseudolabel", a folder of weights that stands in for the model hub.
+
+    Returns
+    -------
+    Model
+        A model that `predict` applies to an orthophoto.
 
     Examples
     --------
@@ -84,6 +110,7 @@ def fit_plots(
     >>> list(ortho.chm.predict(ortho.chm.fit_plots(plots, targets="biomass")))
     ['biomass', 'variance', 'unfamiliar']
     """
+    keywords = {name: value for name, value in locals().items() if name in KEYWORDS}
     from xchm.drone.features import plant_levels
 
     check_method(method)
@@ -128,7 +155,6 @@ def fit_plots(
 def prepare_study(
     ortho: Any, plots: Any, targets: Targets, size: float | None, keywords: dict[str, Any]
 ) -> tuple[PlotDataset, PlotSettings]:
-    check_keywords(keywords, KEYWORDS)
     settings, label_options = (
         {k: v for k, v in keywords.items() if k in own} for own in (_SETTINGS, _READING)
     )
@@ -139,7 +165,7 @@ def prepare_study(
 def _cross_scores(
     dataset: PlotDataset, target: int, estimates: np.ndarray, folds: np.ndarray
 ) -> dict[str, float]:
-    """Each fold's intervals come from the other folds' errors. A file's JSON can't hold NaN."""
+    """Score each fold with intervals from the other folds' errors. JSON can't hold NaN."""
     labels = dataset.labels[:, target]
     overall, inside = scored(calibrated(dataset, target, estimates), estimates, labels), 0.0
     for own in (folds == fold for fold in range(FOLDS)):
@@ -151,7 +177,7 @@ def _cross_scores(
 
 
 def _footprint(dataset: PlotDataset) -> Footprint:
-    regions, reach = [], PIXELS_A_CELL
+    regions, reach = [], PIXELS_PER_CELL
     for number, resampled in enumerate(dataset.orthophotos):
         masks: list[tuple[Window, np.ndarray]] = []
         for centre in (
@@ -169,24 +195,33 @@ def _footprint(dataset: PlotDataset) -> Footprint:
     return Footprint(tuple(regions))
 
 
-def calibrated(dataset: PlotDataset, target: int, estimates: np.ndarray) -> PlotTarget:
-    """From each plot's held-out estimate, or NaN."""
+def calibrated(dataset: PlotDataset, target: int, estimates: np.ndarray) -> Target:
+    """Calibrate a target from each plot's held-out estimate, which may be NaN."""
     labels, (name, units) = dataset.labels[:, target], list(dataset.units.items())[target]
     known = np.flatnonzero(np.isfinite(estimates + labels))
     estimates, labels, places = estimates[known], labels[known], dataset.places[known]
     spread = fit_spread(estimates, labels - estimates)
     calibration = calibrate(np.stack([estimates, spread(estimates), labels]), known)
     cells = np.rint(places.centres / (dataset.side / 2)) + _APART * places.photos[:, None]
-    blocks = np.lexsort(cells.T).argsort() // _PLOTS_A_BLOCK
+    blocks = np.lexsort(cells.T).argsort() // _PLOTS_PER_BLOCK
     errors = (labels - estimates) / np.sqrt(calibration(spread(estimates)))
     correlation = fit_correlation(errors, np.column_stack([blocks, cells]), dataset.size / 2)
     floored = bool(dataset.floors[target] == 0)
     ceiling = 100.0 if units == "%" and np.nanmax(dataset.labels[:, target]) <= 100 else None
-    return PlotTarget(name, units, floored, spread, calibration, correlation, ceiling)
+    return Target(
+        name=name,
+        units=units,
+        quantity=quantity_of(name, units),
+        non_negative=floored,
+        maximum=ceiling,
+        spread=spread,
+        calibration=calibration,
+        correlation=correlation,
+    )
 
 
-def scored(target: PlotTarget, estimates: np.ndarray, labels: np.ndarray) -> dict[str, float]:
-    """NaN where there are too few plots to tell."""
+def scored(target: Target, estimates: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+    """Score estimates. A score is NaN where there are too few plots to tell."""
     known = np.isfinite(estimates + labels)
     estimates, labels = estimates[known], labels[known]
     found = scores(estimates, target.variance(estimates), labels, target.calibration.residuals)

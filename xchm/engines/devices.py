@@ -101,7 +101,7 @@ def with_fallback[T](
 
 
 def free_bytes(device: torch.device) -> int:
-    """What a GPU can give this process, counting what PyTorch has taken for it already."""
+    """Say what a GPU can give this process, counting what PyTorch has taken for it already."""
     if device.type == "cpu":
         return sys.maxsize
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
@@ -109,7 +109,7 @@ def free_bytes(device: torch.device) -> int:
 
 @contextmanager
 def exclusive(device: torch.device) -> Iterator[None]:
-    """Dask drops resource annotations when it optimises, so a GPU is locked here."""
+    """Lock a GPU, in true float32. Dask can't: it drops resource annotations when it optimises."""
     if device.type == "cpu":
         with true_float32():
             yield
@@ -152,7 +152,7 @@ def true_float32() -> AbstractContextManager[Any]:
 @shared_setting
 @contextmanager
 def _strict_cudnn() -> Iterator[None]:
-    """By default cuDNN rounds float32 operands to ten bits, and sums gradients in any order."""
+    """Stop cuDNN from rounding float32 to ten bits, and from summing gradients in any order."""
     cudnn: Any = torch.backends.cudnn
     with ExitStack() as changes:
         for name, value in ("enabled", True), ("benchmark", False), ("deterministic", True):

@@ -15,8 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from xchm.networks.convlstm import ConvLSTM
-from xchm.networks.registry import HIDDEN
+from xchm.networks.convlstm import HIDDEN, ConvLSTM
 
 _ALL, _FIRST, _LAST = slice(None), slice(0, 1), slice(2, 3)
 # The gates' first taps reach the ring, which reaches the image through its last taps.
@@ -36,10 +35,10 @@ class FoldedGates:
         self._parts = from_features, features.weight, features.bias
         self.kernel, bias = self._fold(None, None)
         self.bias = bias + network.gates.bias
-        self.ring = EdgeCorrection({place: self._fold(*place) for place in _RING})
+        self.correction = EdgeCorrection({place: self._fold(*place) for place in _RING})
 
     def _fold(self, row: int | None, column: int | None) -> tuple[Tensor, Tensor]:
-        """Kernel and bias of the path through the ring beyond this row and column."""
+        """Give the kernel and bias of the path through the ring beyond this row and column."""
         gates, features, bias = self._parts
         (gate_rows, rows), (gate_columns, columns) = _OPPOSITE[row], _OPPOSITE[column]
         gates = gates[:, :, gate_rows, gate_columns]
@@ -53,18 +52,18 @@ class EdgeCorrection:
         self._paths = paths
 
     @classmethod
-    def joined(cls, rings: Sequence[EdgeCorrection]) -> EdgeCorrection:
-        """One whose gates are those of all the rings in turn."""
+    def joined(cls, corrections: Sequence[EdgeCorrection]) -> EdgeCorrection:
+        """Join several, so that the gates are those of each in turn."""
 
         def join(place: Place, part: int) -> Tensor:
-            return torch.cat([ring._paths[place][part] for ring in rings])
+            return torch.cat([one._paths[place][part] for one in corrections])
 
         return cls({place: (join(place, 0), join(place, 1)) for place in _RING})
 
     def edges(self, rows: Tensor, columns: Tensor) -> Tensor:
-        """What to subtract from the gates along the top, bottom, left and right edges.
+        """Give what to subtract from the gates along the top, bottom, left and right edges.
 
-        Maps the `borders` of (image, band, y, x) to (image, 2 × width + 2 × height, gate).
+        It maps the `borders` of (image, band, y, x) to (image, 2 × width + 2 × height, gate).
         """
         strips = [_along(rows[:, :, row], *self._paths[row, None]) for row in (0, -1)]
         for column in 0, -1:
@@ -77,7 +76,7 @@ class EdgeCorrection:
 
 
 def borders(images: Tensor) -> tuple[Tensor, Tensor]:
-    """Views of the first and last row, and of the first and last column."""
+    """View the first and last row, and the first and last column."""
     height, width = images.shape[-2:]
     return images[..., :: max(height - 1, 1), :], images[..., :: max(width - 1, 1)]
 

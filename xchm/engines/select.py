@@ -1,82 +1,150 @@
-"""Each architecture's reference module, and the fastest ways to run and to train it.
+"""Choose the fastest way to run and to train a network on a device.
 
-An engine is imported when it is chosen: a processor's need Numba, and a GPU's need Triton.
+A fast engine is registered for one exact class, because a subclass may compute something else.
+Whatever no engine supports runs in plain PyTorch. An engine is imported only when it is chosen:
+those for processors need Numba, and those for GPUs need Triton.
 """
 
 from __future__ import annotations
 
+import copy
 import os
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any
+from pkgutil import resolve_name
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from xchm.core.windows import Window
 from xchm.engines.devices import CPU, exclusive, one_thread, true_float32, with_fallback
-from xchm.engines.pytorch import DeviceEngine, TileRunner, TorchEngine, summed_forward
+from xchm.engines.pytorch import TileRunner, TorchEngine
 from xchm.errors import warn
-from xchm.networks.attention import Attention
-from xchm.networks.base import Network
-from xchm.networks.convlstm import ConvLSTM
-from xchm.networks.inputs import Scaling
+from xchm.networks.attention import FEATURES, Attention
+from xchm.networks.convlstm import HIDDEN, ConvLSTM
+from xchm.networks.inputs import InputTile, Scaling, is_reflectance
 from xchm.networks.mean import Mean
 
-NETWORKS: dict[str, type[Network]] = {
-    kind.architecture: kind for kind in (ConvLSTM, Attention, Mean)
+# It maps a tile, and gives (member, output, y, x) in a window of it.
+Ensemble = Callable[[InputTile, Window], np.ndarray]
+Backend = Literal["cpu", "cuda", "triton"]
+
+
+class FastEngine(NamedTuple):
+    """An engine's ``path`` in this package, and the models that it supports.
+
+    ``width`` is the number of features that its kernels are written for. With ``most_bands``, it
+    reads only one group, of up to so many bands of reflectance.
+    """
+
+    path: str
+    width: int | None = None
+    most_bands: int | None = None
+
+    def supports(self, network: Any, scalings: Sequence[Scaling]) -> bool:
+        if self.width not in (None, network.features.out_channels):
+            return False
+        if self.most_bands is None:
+            return True
+        return is_reflectance(scalings) and len(scalings[0].mean) <= self.most_bands
+
+
+# Each is built from the members and the scalings, and from ``half`` or, for Triton, the device.
+PREDICTION_ENGINES: dict[tuple[type, Backend], FastEngine] = {
+    (ConvLSTM, "cpu"): FastEngine("cpu.recurrence:ConvLSTMEnsemble", HIDDEN),
+    (ConvLSTM, "triton"): FastEngine("cuda.fused_convlstm:FusedConvLSTM", HIDDEN, 13),
+    (Attention, "cpu"): FastEngine("cpu.pooling:AttentionEnsemble", FEATURES, 64),
+    (Attention, "triton"): FastEngine("cuda.fused_attention:FusedAttention", FEATURES, 21),
 }
-# From int16 pixels (date, band, y, x) and their days of the year to
-# (member, mean or log variance, y, x) in a window.
-Ensemble = Callable[[np.ndarray, np.ndarray, Window], np.ndarray]
+# Each is called with the network and then with the network's own arguments.
+TRAINING_ENGINES: dict[tuple[type, Backend], FastEngine] = {
+    (ConvLSTM, "cpu"): FastEngine("cpu.recurrence:winograd_forward", HIDDEN),
+    (ConvLSTM, "triton"): FastEngine("cuda.fused_convlstm:fused_forward", HIDDEN),
+    (Attention, "cpu"): FastEngine("cpu.pooling:pooled_forward", FEATURES),
+    (Attention, "cuda"): FastEngine("pytorch:summed_forward"),
+    (Mean, "cuda"): FastEngine("pytorch:summed_forward"),
+}
 
 
 def build_ensemble(
-    networks: Sequence[Any], scaling: Scaling, device: torch.device, half: bool
+    networks: Sequence[nn.Module], scalings: Sequence[Scaling], device: torch.device, half: bool
 ) -> Ensemble:
-    """``half`` allows 16-bit arithmetic; a processor uses it only where that is faster."""
+    """``half`` allows 16-bit arithmetic. A processor uses it only where that is faster."""
     if device.type == "cuda":
-        return GuardedEnsemble(networks, scaling, device, half)
+        return GuardedEnsemble(networks, scalings, device, half)
     with one_thread(), true_float32():
-        if isinstance(networks[0], ConvLSTM):
-            from xchm.engines.cpu.recurrence import ConvLSTMEnsemble, WinogradEngine, fastest_engine
-
-            kind = fastest_engine(len(scaling[0])) if half else WinogradEngine
-            return ConvLSTMEnsemble(networks, scaling, kind)
-        if isinstance(networks[0], Attention):
-            from xchm.engines.cpu.pooling import AttentionEnsemble
-
-            return AttentionEnsemble(networks, scaling)
-        return TileRunner(TorchEngine(networks, scaling, device, half=False), device)
+        if engine := find_engine(PREDICTION_ENGINES, networks[0], "cpu", scalings):
+            return engine(networks, scalings, half)
+        return TileRunner(TorchEngine(networks, scalings, device, half=False), device)
 
 
 def gpu_ensemble(
-    networks: Sequence[Any], scaling: Scaling, device: torch.device, half: bool
+    networks: Sequence[nn.Module], scalings: Sequence[Scaling], device: torch.device, half: bool
 ) -> TileRunner:
-    fused = half and not isinstance(networks[0], Mean) and runs_triton(device)
+    fused = None
+    if half and runs_triton(device):
+        fused = find_engine(PREDICTION_ENGINES, networks[0], "triton", scalings)
     with one_thread(), exclusive(device):
-        engine = fused_engine if fused else partial(TorchEngine, half=half)
-        return TileRunner(engine(networks, scaling, device), device)
+        engine = fused or partial(TorchEngine, half=half)
+        return TileRunner(engine(networks, scalings, device), device)
+
+
+def rounding_ensembles(
+    networks: Sequence[nn.Module], scalings: Sequence[Scaling]
+) -> list[Ensemble]:
+    """Run what ``half`` may mean, a GPU's arithmetic and a processor's, on the processor."""
+    float16 = TileRunner(TorchEngine(networks, scalings, CPU, half=True), CPU)
+    return [float16, build_ensemble(copy.deepcopy(networks), scalings, CPU, half=True)]
+
+
+def trainable(network: nn.Module) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    """Give a function that equals the network, and has the same gradients."""
+    device = next(network.parameters()).device
+    backends: list[Backend] = ["cpu"]
+    if device.type == "cuda":
+        backends = ["triton", "cuda"] if runs_triton(device) else ["cuda"]
+    for backend in backends:
+        if forward := find_engine(TRAINING_ENGINES, network, backend):
+            return partial(forward, network)
+    return network
+
+
+def find_engine(
+    engines: dict[tuple[type, Backend], FastEngine],
+    network: nn.Module,
+    backend: Backend,
+    scalings: Sequence[Scaling] = (),
+) -> Any:
+    """Import the engine that supports this network and its inputs, or give None."""
+    engine = engines.get((type(network), backend))
+    if engine and engine.supports(network, scalings):
+        return resolve_name(f"xchm.engines.{engine.path}")
+    return None
 
 
 class GuardedEnsemble:
     """Runs on a GPU, and on the CPU once that GPU has failed."""
 
     def __init__(
-        self, networks: Sequence[Any], scaling: Scaling, device: torch.device, half: bool
+        self,
+        networks: Sequence[nn.Module],
+        scalings: Sequence[Scaling],
+        device: torch.device,
+        half: bool,
     ) -> None:
-        # Weights can't be fetched back from a GPU that has failed.
-        self._kind, self._weights = type(networks[0]), [n.weights() for n in networks]
-        self._scaling, self._device, self._half = scaling, device, half
+        # Weights can't be fetched back from a GPU that has failed, so each device gets copies.
+        self._networks = [copy.deepcopy(network).cpu() for network in networks]
+        self._scalings, self._device, self._half = scalings, device, half
         self._ensembles: dict[torch.device, Ensemble] = {}
         self._building = threading.Lock()
 
-    def __call__(self, pixels: np.ndarray, days: np.ndarray, keep: Window) -> np.ndarray:
+    def __call__(self, tile: InputTile, keep: Window) -> np.ndarray:
         return with_fallback(
             self._device,
-            lambda device: self._on(device)(pixels, days, keep),
+            lambda device: self._on(device)(tile, keep),
             lambda outputs: bool(np.isfinite(outputs).all()),
         )
 
@@ -84,53 +152,14 @@ class GuardedEnsemble:
         with self._building:
             if device not in self._ensembles:
                 build = build_ensemble if device.type == "cpu" else gpu_ensemble
-                networks = [self._kind.from_weights(weights) for weights in self._weights]
-                self._ensembles[device] = build(networks, self._scaling, device, self._half)
+                networks = copy.deepcopy(self._networks)
+                self._ensembles[device] = build(networks, self._scalings, device, self._half)
             return self._ensembles[device]
-
-
-def fused_engine(networks: Sequence[Any], scaling: Scaling, device: torch.device) -> DeviceEngine:
-    from xchm.engines.cuda.fused_attention import FusedAttention
-    from xchm.engines.cuda.fused_convlstm import FusedConvLSTM
-
-    kind = FusedConvLSTM if isinstance(networks[0], ConvLSTM) else FusedAttention
-    return kind(networks, scaling, device)
-
-
-def rounding_ensembles(networks: Sequence[Any], scaling: Scaling) -> list[Ensemble]:
-    """The kinds of arithmetic that ``half`` may mean, or coarser ones, run on the processor."""
-    if isinstance(networks[0], ConvLSTM):
-        from xchm.engines.cpu.recurrence import ROUNDING_ENGINES, ConvLSTMEnsemble
-
-        return [ConvLSTMEnsemble(networks, scaling, kind) for kind in ROUNDING_ENGINES]
-    return [TileRunner(TorchEngine(networks, scaling, CPU, half=True), CPU)]
-
-
-def trainable(network: Network) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-    """What calling the network gives, with the same gradients."""
-    device = network.output.weight.device
-    if isinstance(network, ConvLSTM):
-        if device.type == "cpu":
-            from xchm.engines.cpu.recurrence import WinogradForward
-
-            return WinogradForward(network)
-        if runs_triton(device):
-            from xchm.engines.cuda.fused_convlstm import fused_forward
-
-            return partial(fused_forward, network)
-        return network
-    if device.type == "cuda":
-        return partial(summed_forward, network)
-    if isinstance(network, Attention):
-        from xchm.engines.cpu.pooling import pooled_forward
-
-        return partial(pooled_forward, network)
-    return network
 
 
 @cache
 def runs_triton(device: torch.device) -> bool:
-    """The kernels are for NVIDIA's GPUs from Ampere on. Triton itself needs a C compiler."""
+    """Say whether our kernels can run. They need NVIDIA's Ampere or later, and a C compiler."""
     if os.environ.get("XCHM_TRITON") != "1":  # They have not run on a GPU.
         return False
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):

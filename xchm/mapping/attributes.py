@@ -1,139 +1,178 @@
-"""A map's variables, coordinates and attributes, which include the record of its errors."""
+"""A map's variables, coordinates and attributes, which include the record of its errors.
+
+Maps of satellite series and of orthophotos get them in the same way. docs/formats.md lists them.
+"""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 import xarray as xr
 
-from xchm.core.validation import SIMULATED
+from xchm.core.grid import Grid
+from xchm.core.validation import CANOPY_HEIGHT, SIMULATED, quantity_of
 from xchm.errors import XchmError
 from xchm.mapping.edits import origin_attrs
-from xchm.mapping.graph import MapJob
-from xchm.mapping.tile import LAYERS
 from xchm.model.footprint import Footprint
-from xchm.model.model import Model
-from xchm.model.spec import PlotTarget, Spec, Target
+from xchm.model.model import Model, find_any_model
+from xchm.model.spec import SENTINEL_2, Target
 from xchm.options import OPTIONS
 from xchm.uncertainty.calibration import Calibration, Residuals
 from xchm.uncertainty.correlogram import Correlation
 
-MAP_FORMAT = 1
-_FLAG = {
-    "long_name": "imagery unlike the training data",
-    "units": "1",
-    "flag_values": [0, 1],
-    "flag_meanings": "familiar_or_unmapped unfamiliar",
-}
-
+MAP_FORMAT = 2
 FOOTPRINT = "training_footprint"
 WITHHELD = "training_plots_withheld"
+
+_VARIANCE_NAMES = {
+    "variance": "calibrated variance of {}",
+    "aleatoric": "variance from noise in the data",
+    "epistemic": "variance from the members' disagreement",
+}
 # The whole footprints of the maps that this process has made or stored, by the model's identity.
 _withheld: dict[str, Footprint] = {}
 
 
-def describe(layers: Sequence[Any], job: MapJob) -> xr.Dataset:
-    """``layers`` are in the order of `LAYERS`."""
-    cube, model, years = job.cube, job.model, job.years
-    target = model.spec.target
-    dims = ("year", "y", "x") if years else ("y", "x")
-    variables = _variables(dims, layers, _layer_attrs(target))
-    coords: dict[str, Any] = cube.grid.coords(cube.flips)
+class MapVariable(NamedTuple):
+    dtype: str
+    attrs: dict[str, Any]
+
+
+_SHARED_VARIABLES = {
+    "n_obs": MapVariable("uint16", {"long_name": "date slots with an observation", "units": "1"}),
+    "unfamiliar": MapVariable(
+        "uint8",
+        {
+            "long_name": "imagery unlike the training data",
+            "units": "1",
+            "flag_values": [0, 1],
+            "flag_meanings": "familiar_or_unmapped unfamiliar",
+        },
+    ),
+}
+
+
+def map_variables(
+    targets: Sequence[Target], variances: Sequence[str], shared: Sequence[str]
+) -> dict[str, MapVariable]:
+    """Describe each target's estimate and ``variances``, and then the ``shared`` variables."""
+    variables = {}
+    for target in targets:
+        name, units = target.name, target.units
+        own = {f"{name}_{kind}" if len(targets) > 1 else kind: kind for kind in variances}
+        is_height = target.quantity == CANOPY_HEIGHT
+        attrs = {
+            "long_name": "canopy height" if is_height else name,
+            "standard_name": CANOPY_HEIGHT if is_height else None,
+            "units": units,
+            "valid_min": 0.0 if target.non_negative else None,
+            "valid_max": target.maximum,
+            "ancillary_variables": " ".join([*own, *shared]),
+        }
+        variables[name] = MapVariable("float32", attrs)
+        squared = units and (f"{units}2" if units.isalpha() else f"({units})^2")
+        for variable, kind in own.items():
+            attrs = {"long_name": _VARIANCE_NAMES[kind].format(name), "units": squared}
+            variables[variable] = MapVariable("float32", attrs)
+    return variables | {name: _SHARED_VARIABLES[name] for name in shared}
+
+
+def build_map(
+    layers: Sequence[Any],
+    variables: Mapping[str, MapVariable],
+    model: Model,
+    grid: Grid,
+    attrs: Mapping[str, Any],
+    *,
+    source: str,
+    simulated: bool,
+    flips: dict[str, slice] | None = None,
+    years: Sequence[int] = (),
+) -> xr.Dataset:
+    """Give arrays their names, coordinates and CF metadata. ``source`` names the imagery."""
+    coords: dict[str, Any] = grid.coords(flips)
     if years:
         coords["year"] = ("year", np.array(years, np.int32), {"long_name": "calendar year"})
-    ranked = {
-        steps for ranking in job.windows.recipe.rankings for slot in ranking for steps in slot
-    }
-    attrs = _common_attrs(model, cube.simulated) | {
-        "title": f"{target.name} from {'simulated ' * cube.simulated}Sentinel-2 time series",
-        "references": "Alagialoglou et al. 2022, doi:10.1109/TGRS.2022.3171407",
-        "time_coverage_start": f"{str(cube.acquisitions[0].time)[:19]}Z",
-        "time_coverage_end": f"{str(cube.acquisitions[-1].time)[:19]}Z",
-        "target": target.name,
-        "model_architecture": model.spec.architecture,
-        "model_members": model.spec.members,
-        "precision": "exact" if job.exact else "auto",
-        "processing_level": cube.level,
-        "dates": " ".join(str(p.time)[:10] for p in cube.acquisitions if p.steps in ranked),
-        **cube.provenance,
-        **ErrorRecord.of(model.spec).to_attrs(),
-    }
-    return xr.Dataset(variables, coords, without_plots(attrs) | origin_attrs(cube.grid))
-
-
-def _common_attrs(model: Model, simulated: bool) -> dict[str, Any]:
-    return {
+    dims, data = ("year", "y", "x") if years else ("y", "x"), {}
+    for values, (name, variable) in zip(layers, variables.items(), strict=True):
+        stated = {key: value for key, value in variable.attrs.items() if value is not None}
+        data[name] = xr.Variable(dims, values, stated | raster_attrs(values.dtype))
+    names = [target.name for target in model.spec.targets]
+    common = {
         "Conventions": "CF-1.10",
+        "title": f"{', '.join(names)} from {source}",
         "source": f"xchm {version('xchm')}",
         "xchm_format": MAP_FORMAT,
         "model_id": model.identity,
         "bands": " ".join(model.spec.bands),
-    } | ({SIMULATED: 1} if simulated else {})
+        "targets" if len(names) > 1 else "target": " ".join(names),
+    }
+    if simulated:
+        common[SIMULATED] = 1
+    everything = without_plots({**common, **attrs, **target_attrs(model)}) | origin_attrs(grid)
+    return xr.Dataset(data, coords, everything)
 
 
-def _variables(
-    dims: Sequence[str], layers: Sequence[Any], about: dict[str, dict[str, Any]]
-) -> dict[str, xr.Variable]:
-    variables: dict[str, xr.Variable] = {}
-    for values, (name, attrs) in zip(layers, about.items(), strict=True):
-        attrs = {key: value for key, value in attrs.items() if value is not None}
-        variables[name] = xr.Variable(dims, values, attrs | raster_attrs(values.dtype))
-    return variables
+def target_attrs(model: Model) -> dict[str, Any]:
+    """Record each target's quantity, labels and errors. Several get their names as prefixes."""
+    spec, attrs = model.spec, {}
+    for target in spec.targets:
+        seen = spec.trained_on | spec.calibrated_on
+        own = ErrorRecord(
+            target.calibration, target.correlation, seen, target.label_options
+        ).to_attrs()
+        attrs[FOOTPRINT] = own.pop(FOOTPRINT)
+        if target.quantity:
+            own["quantity"] = target.quantity
+        if target.sources:
+            own["label_sources"] = msgspec.json.encode(target.sources).decode()
+        prefix = f"{target.name}." if len(spec.targets) > 1 else ""
+        attrs |= {prefix + key: value for key, value in own.items()}
+    return attrs
 
 
 def raster_attrs(dtype: np.dtype) -> dict[str, Any]:
-    """Without ``nodata``, rioxarray would fill the gaps of a merge with zeros."""
+    """Give the attributes without which rioxarray would fill the gaps of a merge with zeros."""
     return {"grid_mapping": "spatial_ref"} | ({"nodata": np.nan} if dtype.kind == "f" else {})
 
 
-def _target_attrs(
-    target: Target | PlotTarget, variance: str, companions: Sequence[str]
-) -> dict[str, dict[str, Any]]:
-    name, units = target.name, target.units
-    squared = units and (f"{units}2" if units.isalpha() else f"({units})^2")
-    is_height = name == "height" and units == "m"
-    return {
-        name: {
-            "long_name": "canopy height" if is_height else name,
-            "standard_name": "canopy_height" if is_height else None,
-            "units": units,
-            "valid_min": 0.0 if target.non_negative else None,
-            "valid_max": target.ceiling if isinstance(target, PlotTarget) else None,
-            "ancillary_variables": " ".join(companions),
-        },
-        variance: {"long_name": f"calibrated variance of {name}", "units": squared},
-    }
+def migrated(data: xr.Dataset) -> xr.Dataset:
+    """Give a map of any earlier format the attributes of today's. Its values stay as they are."""
+    while (found := data.attrs.get("xchm_format", MAP_FORMAT)) != MAP_FORMAT:
+        if found not in list(MIGRATIONS):
+            raise XchmError(
+                f"The map has format {found!r}, and this xchm reads up to {MAP_FORMAT}. Upgrade "
+                "xchm."
+            )
+        data = data.assign_attrs(MIGRATIONS[found](data), xchm_format=int(found) + 1)
+    return data
 
 
-def _layer_attrs(target: Target) -> dict[str, dict[str, Any]]:
-    """In the order of `LAYERS`."""
-    about = _target_attrs(target, "variance", list(LAYERS)[1:])
-    squared = about["variance"]["units"]
-    return about | {
-        "aleatoric": {"long_name": "variance from noise in the data", "units": squared},
-        "epistemic": {"long_name": "variance from the members' disagreement", "units": squared},
-        "n_obs": {"long_name": "date slots with an observation", "units": "1"},
-        "unfamiliar": _FLAG,
-    }
+def _from_format_1(data: xr.Dataset) -> dict[str, Any]:
+    """Format 1 knew a height by its variable's name, and had one input."""
+    attrs = {"inputs": "orthophoto" if "plot_size" in data.attrs else SENTINEL_2}
+    for name in str(data.attrs.get("targets") or data.attrs.get("target")).split():
+        if name in data and (quantity := quantity_of(name, data[name].attrs.get("units"))):
+            attrs[f"{name}.quantity" if "targets" in data.attrs else "quantity"] = quantity
+    return attrs
+
+
+# Each gives the attributes that a map of its version gains in the next.
+MIGRATIONS: dict[int, Callable[[xr.Dataset], dict[str, Any]]] = {1: _from_format_1}
 
 
 @dataclass(frozen=True, eq=False)
 class ErrorRecord:
-    """``reading`` has the keywords that grid a reference as the model's target was."""
+    """What a map records about one target's errors, so that no verb needs the model."""
 
     calibration: Calibration
     correlation: Correlation
     seen: Footprint
     label_options: dict[str, Any]
-
-    @classmethod
-    def of(cls, spec: Spec) -> ErrorRecord:
-        seen = spec.trained_on | spec.calibrated_on
-        return cls(spec.calibration, spec.correlation, seen, spec.target.label_options)
 
     def to_attrs(self) -> dict[str, Any]:
         return {
@@ -191,7 +230,7 @@ def withheld_footprint(model_id: str) -> Footprint | None:
     """Find the whole footprint of a map's model, in this process or in the model that is set."""
     given = OPTIONS["model"] or os.environ.get("XCHM_MODEL")
     if model_id not in _withheld and given:
-        model = given if isinstance(given, Model) else Model.load(given)
+        model = find_any_model(given)
         if model.identity == model_id:
-            return model.spec.trained_on | getattr(model.spec, "calibrated_on", Footprint())
+            return model.spec.trained_on | model.spec.calibrated_on
     return _withheld.get(model_id)

@@ -53,7 +53,7 @@ def original_bounds(attrs: Mapping[str, Any], grid: Grid) -> Bounds | None:
 
 @dataclass(frozen=True)
 class EditCheck:
-    """Where checksums are absent or were lost to resampling, only impossible values tell."""
+    """Refuses edited values. Without checksums, as after resampling, only impossible ones."""
 
     has_checksums: bool
     floor: float

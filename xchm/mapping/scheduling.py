@@ -1,7 +1,8 @@
 """Run a map's tasks on the scheduler that is set, on its cores and on its GPUs.
 
-A tile whose reading left a core idle gives up its place once it computes, so the scheduler
-starts another, which reads and then waits for a core. A thread so holds at most two tiles.
+The next tile is read while one computes. A tile whose reading left a core idle gives up its place
+once it computes. The scheduler then starts another, which reads and waits for a core. So a thread
+holds at most two tiles. docs/performance.md says what this saves.
 """
 
 import sys
@@ -22,13 +23,59 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from xchm.core.files import user_name
-from xchm.core.parallel import current_worker, on_cluster, thread_count
+from xchm.core.parallel import current_client, current_worker, on_cluster, thread_count
 
 _WORTH_HIDING = 0.05  # Waiting, as a share of computing.
 
 _lock = threading.Lock()
 _busy: Counter[str] = Counter()
 _claims: dict[str, tuple[int, Any]] = {}
+_workers: WeakKeyDictionary[Any, CoreBudget] = WeakKeyDictionary()
+_local = threading.local()
+
+
+def run_graph(graph: dict[Any, Any], keys: Sequence[Any], on_done: Callable[[], Any]) -> None:
+    """Compute the keys, and call ``on_done`` after each."""
+    import dask.threaded
+    from dask.base import get_scheduler
+    from dask.callbacks import Callback
+
+    get: Any = get_scheduler() or dask.threaded.get
+    if client := current_client():
+        _run_on_cluster(client, graph, keys, on_done)
+        return
+    wanted = set(keys)
+    with Callback(posttask=lambda key, *_: key in wanted and on_done()):
+        if get is not dask.threaded.get or dask.config.get("pool", None):
+            get(graph, list(keys))
+            return
+        pool, interrupted = PrefetchPool(thread_count()), False
+        try:
+            get(graph, list(keys), pool=pool)
+        except KeyboardInterrupt:
+            interrupted = True
+            raise
+        finally:
+            pool.stop(wait=not interrupted)  # After a failure, tiles under way are still saved.
+
+
+def _run_on_cluster(
+    client: Any, graph: Any, keys: Sequence[Any], on_done: Callable[[], Any]
+) -> None:
+    from distributed import as_completed
+
+    with warnings.catch_warnings():
+        # It is large for holding the model and the items, once each.
+        warnings.filterwarnings("ignore", "Sending large graph")
+        futures = client.get(graph, list(keys), sync=False)
+    try:
+        for future in as_completed(futures):
+            future.result()
+            future.release()
+            on_done()
+    finally:
+        for future in futures:
+            future.release()
 
 
 class CoreBudget:
@@ -44,36 +91,32 @@ class CoreBudget:
         return min(wall, wall * self._threads - busy) > _WORTH_HIDING * self.last_computing
 
 
-_workers: WeakKeyDictionary[Any, CoreBudget] = WeakKeyDictionary()
-_local = threading.local()
-
-
 def clocks() -> np.ndarray:
-    """Seconds on the wall, and on all of this process's cores."""
+    """Read the seconds on the wall, and on all of this process's cores."""
     return np.array([time.perf_counter(), time.process_time()])
 
 
 @contextmanager
 def computing(reading: np.ndarray) -> Iterator[None]:
     """Hold a core. ``reading`` is how far `clocks` moved while the tile was read."""
-    pace: CoreBudget | None
-    step_aside: Any
+    budget: CoreBudget | None
+    give_up_place: Any
     if worker := current_worker():
-        pace = _workers.setdefault(worker, CoreBudget(worker.state.nthreads))
-        step_aside = _secede
+        budget = _workers.setdefault(worker, CoreBudget(worker.state.nthreads))
+        give_up_place = _secede
     else:
-        pace, step_aside = getattr(_local, "place", (None, None))
-    with pace.cores if pace else nullcontext():
-        if pace and pace.left_a_core_idle(*reading):
-            step_aside()
+        budget, give_up_place = getattr(_local, "place", (None, None))
+    with budget.cores if budget else nullcontext():
+        if budget and budget.left_a_core_idle(*reading):
+            give_up_place()
         start = time.perf_counter()
         yield
-        if pace:
-            pace.last_computing = time.perf_counter() - start
+        if budget:
+            budget.last_computing = time.perf_counter() - start
 
 
 def _secede() -> None:
-    """A task that maps several years comes here more than once."""
+    """Leave the worker's pool, but only once: a task that maps several years comes here again."""
     if not getattr(_local, "seceded", False):
         _local.seceded = True  # The thread ends with its task.
         sys.modules["distributed"].secede()
@@ -84,7 +127,7 @@ class PrefetchPool(ThreadPoolExecutor):
 
     def __init__(self, threads: int) -> None:
         super().__init__(2 * threads, "xchm-map")
-        self._places, self._pace = threading.Semaphore(threads), CoreBudget(threads)
+        self._places, self._budget = threading.Semaphore(threads), CoreBudget(threads)
         self._waiting: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
         self._stopped = False
 
@@ -100,65 +143,25 @@ class PrefetchPool(ThreadPoolExecutor):
         self.shutdown(wait)
 
     def _run_oldest(self) -> None:
-        """Any waiting thread may win a place, so it takes its task only then."""
+        """Run the oldest task. Any waiting thread may win a place, so it chooses only then."""
         self._places.acquire()
         held, (future, task) = [self._places], self._waiting.popleft()
 
-        def step_aside() -> None:
+        def give_up_place() -> None:
             if held:
                 held.pop().release()
 
-        _local.place = self._pace, step_aside
+        _local.place = self._budget, give_up_place
         try:
             future.set_result(None if self._stopped else task())
         except BaseException as error:
             future.set_exception(error)
         finally:
-            step_aside()
-
-
-def run_graph(graph: dict[Any, Any], keys: Sequence[Any], count: Callable[[], Any]) -> None:
-    import dask.threaded
-    from dask.base import get_scheduler
-    from dask.callbacks import Callback
-
-    get: Any = get_scheduler() or dask.threaded.get
-    if on_cluster():
-        _run_on_cluster(get.__self__, graph, keys, count)
-        return
-    wanted = set(keys)
-    with Callback(posttask=lambda key, *_: key in wanted and count()):
-        if get is not dask.threaded.get or dask.config.get("pool", None):
-            get(graph, list(keys))
-            return
-        crew, interrupted = PrefetchPool(thread_count()), False
-        try:
-            get(graph, list(keys), pool=crew)
-        except KeyboardInterrupt:
-            interrupted = True
-            raise
-        finally:
-            crew.stop(wait=not interrupted)  # After a failure, tiles under way are still saved.
-
-
-def _run_on_cluster(client: Any, graph: Any, keys: Sequence[Any], count: Callable[[], Any]) -> None:
-    from distributed import as_completed
-
-    with warnings.catch_warnings():
-        # It is large for holding the model and the items, once each.
-        warnings.filterwarnings("ignore", "Sending large graph")
-        futures = client.get(graph, list(keys), sync=False)
-    try:
-        for future in as_completed(futures):
-            future.result()
-            future.release()
-            count()
-    finally:
-        for future in futures:
-            future.release()
+            give_up_place()
 
 
 def check_device(device: str | None) -> None:
+    """Refuse a device that does not exist."""
     if device is not None:
         from xchm.engines.devices import choose_device, parse_device
 
@@ -168,7 +171,7 @@ def check_device(device: str | None) -> None:
 
 @contextmanager
 def assign_device(device: str | None) -> Iterator[str]:
-    """The device for one tile: the one named, else a worker's own GPU, else the least busy."""
+    """Choose a tile's device: the one named, else a worker's own GPU, else the least busy."""
     with _lock:
         chosen = _pick(device)
         _busy[chosen] += 1
@@ -191,23 +194,23 @@ def _pick(device: str | None) -> str:
     if worker := current_worker():
         with suppress(RuntimeError, AssertionError):  # `choose_device` will say why CUDA fails.
             names = [str(torch.cuda.get_device_properties(i).uuid) for i in range(seen)]
-            if (own := f"cuda:{claim(worker.id, names)}") in gpus:
+            if (own := f"cuda:{claim_gpu(worker.id, names)}") in gpus:
                 return own
     return min(gpus, key=_busy.__getitem__)
 
 
-def claim(worker: str, gpus: list[str]) -> int:
+def claim_gpu(worker: str, gpus: list[str]) -> int:
     """Lock the first GPU that has the fewest workers, until this process ends.
 
     Locks go by UUID, because dask-cuda shows each worker the GPUs in another order.
     """
     from filelock import FileLock, Timeout
 
-    for seat in count():
+    for rank in count():
         if worker in _claims:
             break
         for index, gpu in enumerate(gpus):
-            path = Path(tempfile.gettempdir(), f"xchm-{user_name()}-{gpu}-{seat}.lock")
+            path = Path(tempfile.gettempdir(), f"xchm-{user_name()}-{gpu}-{rank}.lock")
             lock = FileLock(path, thread_local=False)
             try:
                 lock.acquire(blocking=False)

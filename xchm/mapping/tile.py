@@ -1,95 +1,115 @@
-"""What a worker does with one tile."""
+"""What a worker does with one tile: read it, run the ensemble, and calibrate the variance."""
 
 from __future__ import annotations
 
 import ctypes
 import platform
 import threading
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from cachetools import LRUCache
 
 from xchm.core.windows import Window, widen
 from xchm.imagery.readers import ReadWindow
+from xchm.imagery.sensors import DateAxis
 from xchm.mapping.edits import with_checksum
 from xchm.mapping.scheduling import assign_device, clocks, computing
 from xchm.model.model import Model
+from xchm.model.spec import Target
+from xchm.networks.inputs import InputTile
+from xchm.networks.registry import NetworkFactory
 
 if TYPE_CHECKING:
     from xchm.engines.select import Ensemble
 
-LAYERS = {
-    **dict.fromkeys(("estimate", "variance", "aleatoric", "epistemic"), "float32"),
-    "n_obs": "uint16",
-    "unfamiliar": "uint8",
-}
+# Each target has a layer for its estimate, and then these.
+VARIANCES = "variance", "aleatoric", "epistemic"
 
-_MODELS_KEPT = 2  # On each device.
-_loaded: defaultdict[str, OrderedDict[tuple[str, bool], Ensemble]] = defaultdict(OrderedDict)
+# Each device keeps the last two ensembles.
+_loaded: defaultdict[str, LRUCache] = defaultdict(lambda: LRUCache(2))
 _loading = threading.Lock()
 
 
 class Tile(NamedTuple):
-    """``keep`` is the tile's place in ``window``, of which the networks see ``halo`` around it.
+    """One tile of one period.
 
-    ``corner`` is that of the window's grid.
+    ``window`` is what is read, and ``corner`` is the row and column of that in its CRS. ``keep``
+    is the tile's place in the window, and the networks see ``halo`` pixels around it.
     """
 
     period: int
-    days: np.ndarray
+    dates: DateAxis
     window: Window
     keep: Window
     halo: int
     corner: tuple[int, int]
 
 
-def load_ensemble(model: Model, device: str, half: bool) -> Ensemble:
-    """Built once a process, on the worker: it knows which devices it has."""
-    from xchm.engines.devices import choose_device
-    from xchm.engines.select import build_ensemble
+class Predictor(NamedTuple):
+    """A model, and how it is run. ``half`` allows 16-bit arithmetic."""
 
-    key = model.identity, half
-    with _loading:
-        loaded = _loaded[device]
-        if key not in loaded:
-            chosen = choose_device(device)
-            loaded[key] = build_ensemble(model.networks(), model.spec.scaling, chosen, half)
-        loaded.move_to_end(key)
-        if len(loaded) > _MODELS_KEPT:
-            loaded.popitem(last=False)
-        return loaded[key]
+    model: Model
+    factory: NetworkFactory
+    half: bool
+
+    def ensemble(self, device: str) -> Ensemble:
+        """Build the engine once in each process. Only a worker knows which devices it has."""
+        from xchm.engines.devices import choose_device
+        from xchm.engines.select import build_ensemble
+
+        key, scalings = (self.model.identity, self.half), self.model.spec.scalings
+        with _loading:
+            if key not in (loaded := _loaded[device]):
+                networks = list(map(self.factory.from_weights, self.model.members()))
+                loaded[key] = build_ensemble(networks, scalings, choose_device(device), self.half)
+            return loaded[key]
 
 
 def map_tile(
-    read: ReadWindow, model: Model, tile: Tile, device: str | None, half: bool
-) -> np.ndarray:
-    """Read the tile and its halo, and give its `LAYERS`."""
-    start = clocks()
-    pixels = read(tile.period, tile.window)
+    predictor: Predictor, tile: Tile, device: str | None, read: ReadWindow, *covariates: np.ndarray
+) -> list[np.ndarray]:
+    """Give each target's estimate and `VARIANCES`, and then ``n_obs`` and ``unfamiliar``."""
+    spec, start = predictor.model.spec, clocks()
+    optical = tile.dates.align_optical(read(tile.period, tile.window))
     reading = clocks() - start
-    n_obs = (pixels[:, 0, *tile.keep] > 0).sum(0)
-    layers = np.full((len(LAYERS), *n_obs.shape), np.nan, np.float32)
-    layers[-2], layers[-1] = n_obs, 0
-    enough = n_obs >= model.spec.min_slots
-    if enough.any():
-        with assign_device(device) as chosen:
-            ensemble = load_ensemble(model, chosen, half)
-            with computing(reading):
-                _release_memory()
-                seen, keep = widen(tile.keep, tile.halo, pixels.shape[2:])
-                outputs = ensemble(pixels[:, :, *seen], tile.days, keep)
-        layers[-1] = model.spec.familiar.flags(pixels, tile.corner)[tile.keep] & enough
-        mixture = model.spec.target.mixture(outputs)
-        variance = model.spec.calibration(mixture.variance)
-        epistemic = variance * mixture.epistemic / mixture.variance
-        results = np.stack([mixture.mean, variance, variance - epistemic, epistemic])
-        np.copyto(layers[:-2], results, where=enough)
-        layers[1] = with_checksum(layers[0], layers[1])
-    return layers
+    arrays = [optical, *tile.dates.align_covariates(covariates)]
+    inputs = InputTile.from_stored(arrays, tile.dates.days)
+    n_obs = inputs[tile.keep].optical.valid.sum(0)
+    if not (enough := n_obs >= spec.min_slots).any():
+        missing = np.full(n_obs.shape, np.nan, np.float32)
+        return [*[missing] * (1 + len(VARIANCES)) * len(spec.targets), n_obs, enough]
+
+    with assign_device(device) as chosen:
+        ensemble = predictor.ensemble(chosen)
+        with computing(reading):
+            _release_memory()
+            seen, keep = widen(tile.keep, tile.halo, inputs.shape)
+            outputs = ensemble(inputs[seen], keep)
+
+    layers: list[np.ndarray] = []
+    for target, own in zip(spec.targets, np.split(outputs, len(spec.targets), 1), strict=True):
+        layers += _calibrated_layers(target, own, enough)
+    unfamiliar = spec.applicability.flags(optical, tile.corner)
+    for covariate in inputs.groups[1:]:
+        unfamiliar |= ~covariate.valid.any(0)
+    return [*layers, n_obs, unfamiliar[tile.keep] & enough]
+
+
+def _calibrated_layers(
+    target: Target, outputs: np.ndarray, mapped: np.ndarray
+) -> Sequence[np.ndarray]:
+    mixture = target.mixture(outputs)
+    variance = target.calibration(mixture.variance)
+    epistemic = variance * mixture.epistemic / mixture.variance
+    layers = np.array([mixture.mean, variance, variance - epistemic, epistemic], np.float32)
+    estimate, variance, aleatoric, epistemic = np.where(mapped, layers, np.nan)
+    return estimate, with_checksum(estimate, variance), aleatoric, epistemic
 
 
 def _release_memory() -> None:
-    """glibc keeps each thread's freed arrays, which made a long run's peak a fifth higher."""
+    """Make glibc give back each thread's freed arrays. They add a fifth to a long run's peak."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -36,7 +36,7 @@ class Region(Struct, frozen=True):
 
     @classmethod
     def of(cls, grid: Grid, landscape: str, masks: Iterable[tuple[Window, np.ndarray]]) -> Region:
-        """Masks may overlap. Past two million runs, the smallest gaps are closed."""
+        """Join masks, which may overlap. Past two million runs, the smallest gaps are closed."""
         assert grid.crs is not None
         found = [np.empty(0, np.int64)]
         for window, mask in masks:
@@ -96,7 +96,7 @@ class Footprint(Struct, frozen=True):
         return Footprint(tuple(region for region in self.regions if region in kept))
 
     def covers(self, grid: Grid, landscape: str = "") -> np.ndarray:
-        """Whether each pixel's centre lies in it."""
+        """Say whether each pixel's centre lies in it."""
         inside = np.zeros(grid.shape, bool)
         for region in self.regions:
             if region.landscape == landscape or "" in (region.landscape, landscape):
@@ -105,8 +105,9 @@ class Footprint(Struct, frozen=True):
 
 
 def _is_tract(regions: list[Region]) -> bool:
-    """The regions share a grid. A random split cuts a tract into short runs, so they are joined.
+    """Say whether regions of one grid, taken together, cover a whole tract.
 
+    A random split cuts a tract into short runs, which is why the regions are joined.
     A tract fills much of its bounding box, or a fair part of it in runs longer than a plot.
     """
     starts, stops = np.concatenate([_edges(region.runs) for region in regions]).reshape(-1, 2).T

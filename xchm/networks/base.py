@@ -1,47 +1,45 @@
-"""What every architecture is: a state that takes in one date after another, and a read-out."""
+"""What all networks share, and the base class of those that read one date after another."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import ClassVar, Self
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from xchm.networks.registry import convolutions, weight_shapes
-
 State = tuple[Tensor, ...]
-# An image (batch, band, y, x), where it is valid (batch, y, x), and its day of the year (batch).
+# An image (batch, channel, y, x), where it is valid (batch, y, x), and its day of the year (batch).
 Date = tuple[Tensor, Tensor, Tensor]
 
+_seeding = threading.RLock()
 
-class Network(nn.Module):
-    """A subclass names its row of `convolutions`, and gives `step` and `read_out`."""
 
-    architecture: ClassVar[str]
-    state_channels: ClassVar[tuple[int, ...]]
+class SequenceNetwork(nn.Module):
+    """A state that takes in one date after another, and a read-out of its last part.
+
+    A subclass gives `step` and `read_out`. Engines can then run it in memory that does not grow
+    with the number of dates.
+    """
+
+    state_channels: tuple[int, ...]
     features: nn.Conv2d
     output: nn.Conv2d
-
-    def __init__(self, bands: int) -> None:
-        super().__init__()
-        for name, layer in convolutions(self.architecture, bands).items():
-            inputs, outputs, width, dilation, bias = layer
-            padding = width // 2 * dilation
-            self.add_module(name, nn.Conv2d(inputs, outputs, width, 1, padding, dilation, 1, bias))
 
     def step(self, image: Tensor, day: Tensor, state: State) -> State:
         raise NotImplementedError
 
     def read_out(self, summary: Tensor) -> Tensor:
-        """From the last part of the state to the mean and the log variance."""
+        """Turn the last part of the state into each target's mean and log variance."""
         raise NotImplementedError
 
     def forward(
         self, images: Tensor, valid: Tensor | None = None, days: Tensor | None = None
     ) -> Tensor:
-        """Map (batch, date, band, y, x) to mean and log variance, (batch, 2, y, x).
+        """Map (batch, date, channel, y, x) to means and log variances, (batch, output, y, x).
 
         Where ``valid`` (batch, date, y, x) is false, a pixel keeps its state. ``days``
         (batch, date) are days of the year, by default spread evenly over it.
@@ -55,6 +53,7 @@ class Network(nn.Module):
         return self.read_out(self.summarise(series))
 
     def summarise(self, series: Iterable[Date]) -> Tensor:
+        """Take in all dates, and give the last part of the state."""
         state: State = ()
         for image, valid, day in series:
             if not state:
@@ -64,29 +63,39 @@ class Network(nn.Module):
             state = tuple(new.where(valid[:, None], old) for new, old in pairs)
         return state[-1]
 
-    @classmethod
-    def starting_weights(cls, bands: int, seed: int) -> dict[str, np.ndarray]:
-        """They neither use nor disturb PyTorch's global generator."""
-        generator, weights = np.random.default_rng(seed), {}
-        for name, shape in weight_shapes(cls.architecture, bands).items():
-            bound = (0.1 if name == "output.weight" else 1.0) / np.prod(shape[1:]) ** 0.5
-            values = generator.uniform(-bound, bound, shape) if shape[1:] else np.zeros(shape)
-            weights[name] = values.astype(np.float32)
-        return weights
+    @torch.no_grad()
+    def initialise(self, seed: int) -> None:
+        """Draw starting weights from NumPy, so that they are the same in every PyTorch."""
+        generator = np.random.default_rng(seed)
+        for name, layer in self.named_modules():
+            if isinstance(layer, nn.Conv2d):
+                bound = (0.1 if name == "output" else 1.0) / layer.weight[0].numel() ** 0.5
+                values = generator.uniform(-bound, bound, layer.weight.shape)
+                layer.weight.copy_(torch.from_numpy(values))
+                if layer.bias is not None:
+                    layer.bias.zero_()
 
-    @classmethod
-    def from_seed(cls, bands: int, seed: int) -> Self:
-        return cls.from_weights(cls.starting_weights(bands, seed))
 
-    @classmethod
-    def from_weights(cls, weights: Mapping[str, np.ndarray]) -> Self:
-        with torch.device("meta"):
-            network = cls(weights["features.weight"].shape[1])
-        state = {name: torch.tensor(value, dtype=torch.float32) for name, value in weights.items()}
-        network.load_state_dict(state, assign=True)
-        return network
+def receptive_radius(network: Any, dates: int) -> int:
+    """Say from how many pixels away the input can change an output."""
+    return network.receptive_radius + getattr(network, "radius_per_date", 0) * dates
 
-    def weights(self) -> dict[str, np.ndarray]:
-        """Copies."""
-        state = self.state_dict().items()
-        return {name: np.array(value.cpu().numpy(), order="C") for name, value in state}
+
+def weights_of(network: nn.Module) -> dict[str, np.ndarray]:
+    """Copy a network's weights and buffers."""
+    state = network.state_dict().items()
+    return {name: np.array(value.cpu().numpy(), order="C") for name, value in state}
+
+
+def load_weights[N: nn.Module](network: N, weights: Mapping[str, np.ndarray]) -> N:
+    """Give the network copies of these weights, which must be all of its own."""
+    network.load_state_dict({name: torch.tensor(value) for name, value in weights.items()})
+    return network
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed PyTorch's global generator, from which new layers draw, and restore it afterwards."""
+    with _seeding, torch.random.fork_rng([]), torch.device("cpu"):
+        torch.default_generator.manual_seed(seed)
+        yield

@@ -1,29 +1,38 @@
-"""The reference network of Alagialoglou et al. (2022), doi:10.1109/TGRS.2022.3171407."""
+"""The network of Alagialoglou et al. (2022), doi:10.1109/TGRS.2022.3171407."""
 
 from __future__ import annotations
 
-import numpy as np
+from typing import ClassVar
+
 import torch
 from torch import Tensor, nn
 
-from xchm.networks.base import Network, State
-from xchm.networks.registry import HIDDEN
+from xchm.networks.base import SequenceNetwork, State
+
+HIDDEN = 64
+GATES = 4 * HIDDEN
 
 
-class ConvLSTM(Network):
+class ConvLSTM(SequenceNetwork):
     """An input convolution, a ConvLSTM cell, and a head on the last cell state.
 
     ``gates`` reads the features and then the hidden state, and gives the input, forget and
     output gates and the candidate, in that order. It knows the dates' order, not their days.
 
-    >>> sum(p.numel() for p in ConvLSTM(bands=13).parameters())
+    >>> sum(p.numel() for p in ConvLSTM(channels=13).parameters())
     321250
     """
 
-    architecture = "convlstm"
-    state_channels = HIDDEN, HIDDEN
-    gates: nn.Conv2d
-    head: nn.Conv2d
+    receptive_radius, radius_per_date = 2, 1
+    training_defaults: ClassVar = {"rate": 0.3, "epochs": 24}
+
+    def __init__(self, channels: int, outputs: int = 2, width: int = HIDDEN) -> None:
+        super().__init__()
+        self.state_channels = width, width
+        self.features = nn.Conv2d(channels, width, 3, padding=1)
+        self.gates = nn.Conv2d(2 * width, 4 * width, 3, padding=1)
+        self.head = nn.Conv2d(width, 32, 3, padding=1)
+        self.output = nn.Conv2d(32, outputs, 1)
 
     def step(self, image: Tensor, day: Tensor, state: State) -> State:
         hidden, cell = state
@@ -34,8 +43,8 @@ class ConvLSTM(Network):
     def read_out(self, summary: Tensor) -> Tensor:
         return self.output(self.head(summary))
 
-    @classmethod
-    def starting_weights(cls, bands: int, seed: int) -> dict[str, np.ndarray]:
-        weights = super().starting_weights(bands, seed)
-        weights["gates.bias"][HIDDEN : 2 * HIDDEN] = 1  # Start out remembering.
-        return weights
+    @torch.no_grad()
+    def initialise(self, seed: int) -> None:
+        super().initialise(seed)
+        _, forget, _, _ = self.get_parameter("gates.bias").chunk(4)
+        forget.fill_(1)  # The cell starts out remembering.

@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor, nn
 
-from xchm.networks.base import Network, State
-from xchm.networks.registry import FEATURES
+from xchm.networks.base import SequenceNetwork, State
 
 
-class Mean(Network):
+class Mean(SequenceNetwork):
     """An encoder–decoder with skip connections on each date, and a linear layer on their mean.
 
     Its coarser levels dilate their kernels rather than drop pixels, which would make the map
     depend on where a tile starts.
     """
 
-    architecture = "mean"
-    state_channels = (FEATURES + 1,)
-    down: nn.Conv2d
-    bottom: nn.Conv2d
-    up: nn.Conv2d
-    top: nn.Conv2d
+    receptive_radius = 10
+    training_defaults: ClassVar = {"epochs": 15, "thinned": 0.35, "shifted": 0.0}
+
+    def __init__(self, channels: int, outputs: int = 2, width: int = 32) -> None:
+        super().__init__()
+        self.state_channels = (width + 1,)
+        self.features = nn.Conv2d(channels, width, 3, padding=1)
+        self.down = nn.Conv2d(width, width, 3, padding=2, dilation=2)
+        self.bottom = nn.Conv2d(width, width, 3, padding=4, dilation=4)
+        self.up = nn.Conv2d(width, width, 3, padding=2, dilation=2)
+        self.top = nn.Conv2d(width, width, 3, padding=1)
+        self.output = nn.Conv2d(width, outputs, 1)
 
     def step(self, image: Tensor, day: Tensor, state: State) -> State:
         fine = self.features(image).relu()

@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Collection, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
@@ -19,6 +18,7 @@ from xchm.core.files import (
     user_path,
     writing_to,
 )
+from xchm.core.parallel import waiting_pool
 from xchm.core.remote import TransferError, filesystem, retry
 from xchm.errors import StoreError, XchmError
 from xchm.options import OPTIONS
@@ -39,7 +39,7 @@ def open_folder(place: Any, options: Mapping[str, Any] | None) -> Folder:
 
 
 class Folder:
-    """File names are relative, with forward slashes."""
+    """A folder on a disk. File names are relative, with forward slashes."""
 
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/") or "/"
@@ -49,7 +49,7 @@ class Folder:
         return public_name(self.url)
 
     def for_zarr(self) -> Any:
-        """Zarr reads a path as a URL, and would cut it at these signs."""
+        """Give what xarray can open. Zarr reads a path as a URL, and would cut it at some signs."""
         if "://" in self.url or not re.search("[#?;]|::", self.url):
             return self.url
         from zarr.storage import LocalStore
@@ -105,7 +105,7 @@ class Folder:
         Path(self.url, name).parent.mkdir(parents=True, exist_ok=True)
         atomic_replace(source, Path(self.url, name))
 
-    def alone(self) -> AbstractContextManager[Any]:
+    def locked(self) -> AbstractContextManager[Any]:
         """Keep other runs out, until the block or the process ends."""
         from filelock import FileLock, Timeout
 
@@ -120,7 +120,7 @@ class Folder:
         return StoreError(f"Another run is writing {self}. Wait for it, or choose another place.")
 
     def drafts(self) -> AbstractContextManager[Path]:
-        """Where to make files for `take`."""
+        """Give a folder in which to make files for `take`."""
         return temporary_folder_in(Path(self.url), "drafts-")
 
     def move(self, moves: Mapping[str, str]) -> None:
@@ -140,7 +140,7 @@ class Folder:
 
 
 class _Bucket(Folder):
-    """Whatever fsspec reaches. There, objects are written whole anyway."""
+    """A folder in any store that fsspec reaches. There, objects are written whole anyway."""
 
     def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
         super().__init__(url)
@@ -159,7 +159,7 @@ class _Bucket(Folder):
         def listing(store: Any, root: str) -> list[str]:
             with suppress(FileNotFoundError):
                 return [
-                    p[len(root) :].strip("/") or "." * store.isfile(p)
+                    p[len(root) :].strip("/") or ("." if store.isfile(p) else "")
                     for p in store.ls(root, False)
                 ]
             return []
@@ -188,7 +188,7 @@ class _Bucket(Folder):
     def take(self, source: Path, name: str) -> None:
         self._do(lambda store, root: store.put_file(str(source), f"{root}/{name}"))
 
-    def alone(self) -> AbstractContextManager[Any]:
+    def locked(self) -> AbstractContextManager[Any]:
         return nullcontext()  # fsspec has no locks.
 
     def drafts(self) -> AbstractContextManager[Path]:
@@ -198,7 +198,7 @@ class _Bucket(Folder):
         def copy(old: str) -> None:
             self._do(lambda store, root: store.cp_file(f"{root}/{old}", f"{root}/{moves[old]}"))
 
-        with ThreadPoolExecutor(16) as pool:
+        with waiting_pool("store") as pool:
             list(pool.map(copy, moves))
         self.remove(moves)
 
@@ -207,7 +207,7 @@ class _Bucket(Folder):
             with suppress(FileNotFoundError):
                 store.rm_file(f"{root}/{name}")  # rm would read * and [ in a name as a pattern.
 
-        with ThreadPoolExecutor(16) as pool:
+        with waiting_pool("store") as pool:
             list(pool.map(lambda name: self._do(partial(remove_one, name=name)), names))
 
     def remove_tree(self, name: str) -> None:

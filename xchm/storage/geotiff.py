@@ -44,23 +44,32 @@ def to_cog(
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> list[str]:
-    """Write one cloud-optimised GeoTIFF a variable, and a year if there are years.
+    """Write one cloud-optimised GeoTIFF for each variable, and for each year if there are years.
 
-    A lazy map is first stored as Zarr inside ``folder``, so the model runs once and repeating
+    A lazy map is first stored as Zarr inside ``folder``. So the model runs once, and repeating
     the call resumes it. Memory does not depend on the map's size.
 
     Parameters
     ----------
-    folder
+    data : xarray.Dataset or xarray.DataArray
+        A map from `predict`, or any other raster with a CRS.
+    folder : str or path
         A path, or a URL such as "s3://bucket/maps".
-    overwrite
-        Replace files of the same names. Other files are left alone.
-    storage_options
-        For fsspec.
+    overwrite : bool, default False
+        Whether to replace files of the same names. Other files are left alone.
+    storage_options : dict, optional
+        Credentials and other options for fsspec.
 
     Returns
     -------
-    The files, such as ``height.tif`` or ``height_2023.tif``.
+    list of str
+        The files, such as ``height.tif`` or ``height_2023.tif``.
+
+    Examples
+    --------
+    >>> files = out[["height", "variance"]].chm.to_cog("maps")
+    >>> [name.rpartition("/")[2] for name in files]
+    ['height.tif', 'variance.tif']
     """
     data, target = storable_map(data), open_folder(folder, storage_options)
     check_cog_folder(data, target, overwrite)
@@ -69,7 +78,7 @@ def to_cog(
         warn(
             f"These variables are no rasters of numbers, and are not written: {list_some(others)}."
         )
-    with work.alone():
+    with work.locked():
         if any(sliceable(data[name].variable) is None for name in rasters_of(data)):
             store = open_folder(f"{work.url}/map.zarr", storage_options)
             write_map(store, Layout.of(data), overwrite, assume_same=False)
@@ -88,7 +97,7 @@ def to_cog(
 def check_cog_folder(data: xr.Dataset, target: Folder, overwrite: bool) -> None:
     children = target.children()
     if "." in children:
-        raise FileExistsError(f"{target} is a file. GeoTIFFs go into a folder, one a variable.")
+        raise FileExistsError(f"{target} is a file. GeoTIFFs go into a folder.")
     if not children:
         check_suffix(target, (), "a folder of GeoTIFFs, one for each variable", "Name a folder.")
     if (taken := sorted(children & _files(data).keys())) and not overwrite:
@@ -112,9 +121,10 @@ def _files(data: xr.Dataset) -> dict[str, tuple[str, tuple[int, ...]]]:
 
 
 def write_geotiff(data: xr.Dataset, variable: str, index: tuple[int, ...], path: Path) -> None:
-    """The COG driver would hold all of a file in memory, so a tiled one is written and copied.
+    """Write one layer, and read it back.
 
-    GDAL can close a file on a full disk without an error, so the copy is read back.
+    The COG driver would hold all of a file in memory, so a tiled one is written and copied.
+    GDAL can close a file on a full disk without an error, which is why the copy is read back.
     """
     import rasterio
     import rasterio.shutil
@@ -122,11 +132,12 @@ def write_geotiff(data: xr.Dataset, variable: str, index: tuple[int, ...], path:
     from rasterio.errors import RasterioError
 
     layer, plain, hashes = data[variable], path.with_suffix(".plain"), {}
-    profile = _profile(north_up(layer)[1], layer)
+    _, grid, flips = north_up(layer)
+    profile = _profile(grid, layer)
     try:
         with rasterio.Env(GDAL_CACHEMAX=_GDAL_CACHE):
             with rasterio.open(plain, "w", **profile, **_OPTIONS) as file:
-                for window, block in _blocks(layer, index, profile["dtype"]):
+                for window, block in _blocks(layer, index, profile["dtype"], grid, flips):
                     file.write(block, 1, window=window)
                     hashes[window] = _hash(block)
                 file.set_band_description(1, variable)
@@ -148,15 +159,20 @@ def write_geotiff(data: xr.Dataset, variable: str, index: tuple[int, ...], path:
 
 
 def _hash(block: np.ndarray) -> bytes:
-    """GDAL doesn't keep the bits of a NaN, nor a zero's sign, in a block that has nothing else."""
-    return xxh3_64_digest(np.where(block == block, block + 0, 1).data)
+    """Hash a block without the bits of NaNs and the signs of zeros, which GDAL may not keep."""
+    return xxh3_64_digest(np.where(block == block, block + 0, 1).data) + xxh3_64_digest(
+        (block == block).data
+    )
 
 
 def _blocks(
-    layer: xr.DataArray, index: tuple[int, ...], dtype: np.dtype
+    layer: xr.DataArray,
+    index: tuple[int, ...],
+    dtype: np.dtype,
+    grid: Grid,
+    flips: dict[str, slice],
 ) -> Iterator[tuple[tuple[Span, ...], np.ndarray]]:
-    """North up."""
-    _, grid, flips = north_up(layer)
+    """Give the layer's windows and their values, north up."""
     values = sliceable(layer.variable)
     for window in product(*(spans(size, 4 * _BLOCK) for size in grid.shape)):
         source = (

@@ -11,12 +11,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from xchm.errors import StoreError, list_some
 from xchm.storage.folder import WORK, Folder
-from xchm.storage.layout import Layout, TileIndex
+from xchm.storage.layout import Layout, TileIndex, decode_chunk
 
 _GROUP_FILES = (".zgroup", "zarr.json")  # Of Zarr formats 2 and 3.
+_TILES_COMPARED, _TOLERANCE = 3, 0.005
 _ADVICE = {
     "tile size": "Pass predict() the chunks= that it had: {old}.",
     "recipe": (
@@ -34,6 +36,7 @@ class JournalEntry(msgspec.Struct):
     staged: bool
     skipped: list[str]
     checksums: bool = False  # Whether all of the tiles have them.
+    format: int = 1
 
 
 def job_id(facts: Mapping[str, Any]) -> str:
@@ -42,7 +45,7 @@ def job_id(facts: Mapping[str, Any]) -> str:
 
 @dataclass(frozen=True, repr=False)
 class Journal:
-    """Small, since workers hold it too."""
+    """The files of one run in a store. The object is small, since workers hold it too."""
 
     folder: Folder
     id: str
@@ -84,7 +87,7 @@ class Journal:
         return len(self.folder.files(f"{self._home}/done"))
 
     def pending(self, layout: Layout) -> list[TileIndex]:
-        """Tiles without a mark, or without one of their files. Those lose their marks."""
+        """List the tiles that lack a mark or one of their files. Those lose their marks."""
         files = self.folder.files()
 
         def is_whole(place: TileIndex) -> bool:
@@ -95,8 +98,34 @@ class Journal:
         self.folder.remove(files & set(map(self._mark, places)))
         return places
 
+    def agrees_with(self, layout: Layout) -> bool:
+        """Compute a few finished tiles again, and say whether they equal the stored ones.
+
+        Tiles with values are chosen from all over the finished part.
+        """
+        import dask
+
+        files, metadata, compared = self.folder.files(), layout.small_files({}), 0
+
+        def stored(variable: str, name: str) -> np.ndarray:
+            path = self._chunk(name) if self._chunk(name) in files else name
+            return decode_chunk(metadata[f"{variable}/.zarray"], self.folder.read(path))
+
+        finished = sorted(set(layout.places()) - set(self.pending(layout)))
+        for number in np.random.default_rng(0).permutation(len(finished)):
+            chunks = list(layout.chunks(finished[number]))
+            old = [stored(variable, name) for variable, _, name in chunks]
+            if np.isnan(old[0]).all() and number:
+                continue
+            new = dask.compute(*(layout.arrays[variable].blocks[i] for variable, i, _ in chunks))
+            if not all(map(_is_close, old, new, strict=True)):
+                return False
+            if (compared := compared + 1) == _TILES_COMPARED:
+                break
+        return True
+
     def finish(self, layout: Layout, small_files: Mapping[str, bytes]) -> None:
-        """Each step can be repeated, so a crash here is resumed like any other."""
+        """Write the metadata. Each step can be repeated, so a crash here resumes like any other."""
         self.check_open()
         folder = self.folder
         chunks = {name for place in layout.places() for _, _, name in layout.chunks(place)}
@@ -117,6 +146,13 @@ class Journal:
 
     def _mark(self, place: TileIndex) -> str:
         return f"{self._home}/done/{place[0]}.{place[1]}"
+
+
+def _is_close(stored: np.ndarray, computed: np.ndarray) -> bool:
+    """Allow for another device's rounding. A stored chunk at the map's edge is padded."""
+    old, new = stored[*map(slice, computed.shape)].astype(float), computed.astype(float)
+    same_gaps = np.array_equal(np.isnan(old), np.isnan(new))
+    return same_gaps and np.nansum(abs(new - old)) <= _TOLERANCE * np.nansum(abs(old))
 
 
 def is_finished(folder: Folder) -> bool:

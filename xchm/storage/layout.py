@@ -14,14 +14,13 @@ from xchm.core.georeference import require_grid
 from xchm.core.windows import STRIP, TILE
 from xchm.errors import XchmError
 from xchm.mapping.attributes import without_plots
-from xchm.mapping.edits import CHECKSUM, GRID
 from xchm.mapping.graph import lasting_name
 
 TileIndex = tuple[int, int]
 
 
 def storable_map(data: xr.Dataset | xr.DataArray) -> xr.Dataset:
-    """With dimensions (..., y, x), and a transform that slicing has not left stale."""
+    """Give the map the dimensions (..., y, x), and a transform that slicing has not left stale."""
     if "xchm_table" in getattr(data, "attrs", {}):
         raise XchmError("This is a table, not a map. Store it with xarray's own .to_zarr().")
     if isinstance(data, xr.DataArray):
@@ -82,20 +81,20 @@ class Layout:
         return next(iter(self.arrays.values())).chunksize[-2:]
 
     def places(self) -> list[TileIndex]:
-        """The tiles, in the order in which they are best mapped."""
+        """List the tiles, in the order in which they are best mapped."""
         rows, columns = next(iter(self.arrays.values())).numblocks[-2:]
         strip = max(STRIP // self.tile_shape[1], 1)
         return sorted(product(range(rows), range(columns)), key=lambda p: (p[1] // strip, p))
 
     def chunks(self, place: TileIndex) -> Iterator[tuple[str, tuple[int, ...], str]]:
-        """The variable, the index and the file of each chunk of a tile."""
+        """Give the variable, the index and the file of each chunk of a tile."""
         for name, array in self.arrays.items():
             for leading in np.ndindex(array.numblocks[:-2]):
                 index = *leading, *place
                 yield name, index, f"{name}/{'.'.join(map(str, index))}"
 
     def small_files(self, attrs: Mapping[str, Any]) -> dict[str, bytes]:
-        """Metadata and coordinates, as xarray writes them. An attribute of None is left out."""
+        """Encode metadata and coordinates as xarray does. An attribute of None is left out."""
         from zarr.storage import MemoryStore
 
         files: dict[str, Any] = {}
@@ -106,15 +105,14 @@ class Layout:
         return {name: content.to_bytes() for name, content in files.items()}
 
     def facts(self) -> dict[str, Any]:
-        """What must agree for a run to resume another."""
+        """Give what must agree for a run to resume another."""
         from dask.base import tokenize
 
         attrs, mapping = self.rest.attrs, self.rest["spatial_ref"].attrs
         names = {name: lasting_name(array.name) for name, array in self.arrays.items()}
         small = self.small_files({})
         described = json.loads(small.pop(".zattrs")) | {"skipped_items": None, "xchm_job": None}
-        for name in "skipped_causes", CHECKSUM, GRID:
-            described.pop(name, None)
+        described.pop("skipped_causes", None)
         del small[".zmetadata"]
         facts = {
             "model": attrs.get("model_id"),
@@ -130,10 +128,19 @@ class Layout:
 
 
 def encode_chunk(metadata: bytes, values: np.ndarray) -> bytes:
-    """A chunk as its array's ``.zarray`` file describes it. Those at the edge are padded."""
+    """Encode a chunk as its array's ``.zarray`` file says. Those at the edge are padded."""
     from numcodecs import get_codec
 
     array = json.loads(metadata)
     padding = [(0, full - size) for full, size in zip(array["chunks"], values.shape, strict=True)]
     padded = np.ascontiguousarray(np.pad(values, padding, "edge"), array["dtype"])
     return bytes(get_codec(array["compressor"]).encode(padded))
+
+
+def decode_chunk(metadata: bytes, content: bytes) -> np.ndarray:
+    """Undo `encode_chunk`, and keep the padding."""
+    from numcodecs import get_codec
+
+    array = json.loads(metadata)
+    values = np.frombuffer(get_codec(array["compressor"]).decode(content), array["dtype"])
+    return values.reshape(array["chunks"])

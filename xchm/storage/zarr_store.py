@@ -17,7 +17,7 @@ from xchm.core.display import progress_bar
 from xchm.core.files import check_suffix
 from xchm.core.remote import is_http, suppress_logs
 from xchm.errors import StoreError, XchmError, list_some, warn
-from xchm.mapping.attributes import MAP_FORMAT, raster_attrs
+from xchm.mapping.attributes import MAP_FORMAT, migrated, raster_attrs
 from xchm.mapping.edits import CHECKSUM
 from xchm.mapping.graph import TILE_TASK
 from xchm.mapping.scheduling import run_graph
@@ -51,16 +51,18 @@ def to_zarr(
 
     Parameters
     ----------
-    store
+    data : xarray.Dataset or xarray.DataArray
+        A map from `predict`, or any other raster with a CRS.
+    store : str or path
         A folder, or a URL such as "s3://bucket/map.zarr". A cluster's workers must reach it too.
-    overwrite
-        Replace another map, finished or not. A finished one stays until the new one is whole.
-        Nothing but a Zarr store is ever replaced.
-    assume_same
-        Resume although the imagery or an edit can't be shown to be the same. The model, the
-        grid and the items must still agree.
-    storage_options
-        For fsspec.
+    overwrite : bool, default False
+        Whether to replace another map, finished or not. A finished one stays until the new one
+        is whole. Nothing but a Zarr store is ever replaced.
+    assume_same : bool, default False
+        Whether to resume although the imagery or an edit can't be shown to be the same. The
+        model, the grid and the items must still agree.
+    storage_options : dict, optional
+        Credentials and other options for fsspec.
 
     Examples
     --------
@@ -73,15 +75,71 @@ def to_zarr(
         warn(f"{folder} already holds this map. Pass overwrite=True to compute it again.")
 
 
-def write_map(folder: Folder, layout: Layout, overwrite: bool, assume_same: bool) -> bool:
-    """False if the map is there already."""
+def open_map(
+    store: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
+) -> xr.Dataset:
+    """Open a stored map lazily. An unfinished or partly copied one is refused.
 
+    Parameters
+    ----------
+    store : str or path
+        The folder or URL that `to_zarr` wrote, with this or any earlier version of xchm.
+    storage_options : dict, optional
+        Credentials and other options for fsspec.
+
+    Returns
+    -------
+    xarray.Dataset
+        The map, with the attributes that the other functions need.
+
+    Examples
+    --------
+    >>> out.chm.to_zarr("map.zarr")
+    >>> xchm.open_map("map.zarr").attrs["target"]
+    'height'
+    """
+    import zarr
+
+    folder = open_folder(store, storage_options)
+    if not is_finished(folder):
+        for journal, entry in find_journals(folder):
+            raise StoreError(
+                f"{folder} is unfinished: {journal.count_done()} of {entry.tiles} tiles are done. "
+                "Repeat the call that began it to resume."
+            )
+        raise XchmError(f"No map at {folder}. Pass a store from to_zarr().")
+    is_ours = _check_whole(folder, "Copy it again, with its hidden files.")
+    opening = partial(xr.open_zarr, folder.for_zarr(), storage_options=folder.options or None)
+    with suppress_logs():
+        data = opening()
+        if is_ours and is_http(folder.url):
+            # The web lists no files, so a missing chunk must fail when it is read. Zarr writes
+            # none for a small variable that holds only its fill value.
+            small = [str(n) for n, layer in data.variables.items() if "_CRS" not in layer.attrs]
+            with zarr.config.set({"array.read_missing_chunks": False}):
+                data = data.assign(opening(drop_variables=small).variables)
+    data = migrated(data)
+    data.attrs.pop("xchm_job", None)
+    for layer in data.data_vars.values():
+        layer.attrs.pop("_CRS", None)  # NetCDF and GeoTIFF writers can't store a dict.
+        if "grid_mapping" in layer.attrs:
+            layer.attrs = raster_attrs(layer.dtype) | layer.attrs
+    for variable in data.variables.values():
+        variable.encoding.pop("compressors", None)  # Zarr format 3 refuses those of format 2.
+    targets = str(data.attrs.get("targets") or data.attrs.get("target")).split()
+    order = sorted(map(str, data), key=lambda name: (name not in targets, name))
+    return xr.Dataset({name: data.variables[name] for name in order}, data.coords, data.attrs)
+
+
+def write_map(folder: Folder, layout: Layout, overwrite: bool, assume_same: bool) -> bool:
+    """Begin or resume the map, and finish it. Give False if it is there already."""
     skipped = sorted(layout.rest.attrs.get("skipped_items", "").split())
-    wanted = JournalEntry(layout.facts(), len(layout.places()), False, skipped, checksums=True)
-    if (begun := _claim(folder, wanted, overwrite, assume_same)) is None:
+    wanted = JournalEntry(layout.facts(), len(layout.places()), False, skipped, True, MAP_FORMAT)
+    if (begun := _claim(folder, layout, wanted, overwrite, assume_same)) is None:
         return False
     journal, entry = begun
-    attrs = {"xchm_job": journal.id, "skipped_items": " ".join(entry.skipped)}
+    job = job_id(wanted.facts)
+    attrs = {"xchm_job": job, "skipped_items": " ".join(entry.skipped)}
     attrs = {key: value for key, value in attrs.items() if value}
     small_files = layout.small_files(attrs if entry.checksums else {**attrs, CHECKSUM: None})
     try:
@@ -94,34 +152,38 @@ def write_map(folder: Folder, layout: Layout, overwrite: bool, assume_same: bool
         journal.finish(layout, small_files)
     # Path.mkdir(exist_ok=True) raises FileExistsError if its folder is removed meanwhile.
     except StoreError, FileNotFoundError, FileExistsError:
-        if find_journals(folder) or _finished_job(folder) != (journal.id, entry.skipped):
+        if find_journals(folder) or _finished_job(folder) != (job, entry.skipped):
             raise  # Else a second run of this job has finished it.
     return True
 
 
 def _claim(
-    folder: Folder, wanted: JournalEntry, overwrite: bool, assume_same: bool
+    folder: Folder, layout: Layout, wanted: JournalEntry, overwrite: bool, assume_same: bool
 ) -> tuple[Journal, JournalEntry] | None:
-    """No lock works on every store. So a run writes its journal, and then looks for rivals."""
+    """Write this run's journal, and then look for other runs. No lock works on every store."""
     others = find_journals(folder)
-    if resumed := _resume(others, wanted, overwrite, assume_same):
+    if resumed := _resume(others, layout, wanted, overwrite, assume_same):
         return resumed
     if (journal := _begin(folder, wanted, overwrite, others)) is None:
         return None
-    if any(rival.id != journal.id for rival, _ in find_journals(folder)):
+    if any(other_run.id != journal.id for other_run, _ in find_journals(folder)):
         journal.discard()
         raise StoreError(f"Another run has just begun to write {folder}. Choose another store.")
-    if is_finished(folder) and not journal.staged:  # A rival has come and gone meanwhile.
+    if is_finished(folder) and not journal.staged:  # Another run has come and gone meanwhile.
         journal.discard()
-        return _claim(folder, wanted, overwrite, assume_same)
+        return _claim(folder, layout, wanted, overwrite, assume_same)
     return journal, wanted
 
 
 def _resume(
-    journals: Journals, wanted: JournalEntry, overwrite: bool, assume_same: bool
+    journals: Journals, layout: Layout, wanted: JournalEntry, overwrite: bool, assume_same: bool
 ) -> tuple[Journal, JournalEntry] | None:
     for journal, entry in journals:
-        facts = wanted.facts | ({"recipe": entry.facts.get("recipe")} if assume_same else {})
+        facts, trusting = wanted.facts, wanted.facts | {"recipe": entry.facts.get("recipe")}
+        # The recipe of an earlier format is a hash that this xchm can't repeat.
+        is_earlier = entry.format < MAP_FORMAT and trusting == entry.facts
+        if assume_same or (is_earlier and journal.agrees_with(layout)):
+            facts = trusting
         if facts == entry.facts:
             if not set(wanted.skipped) <= set(entry.skipped):
                 entry.skipped = sorted({*entry.skipped, *wanted.skipped})
@@ -196,47 +258,6 @@ def _chunk_files(metadata: Mapping[str, Any]) -> Iterator[str]:
                 yield f"{name}/{'.'.join(map(str, index))}"
 
 
-def open_map(
-    store: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
-) -> xr.Dataset:
-    """Open a stored map lazily. An unfinished or partly copied one is refused."""
-    import zarr
-
-    folder = open_folder(store, storage_options)
-    if not is_finished(folder):
-        for journal, entry in find_journals(folder):
-            raise StoreError(
-                f"{folder} is unfinished: {journal.count_done()} of {entry.tiles} tiles are done. "
-                "Repeat the call that began it to resume."
-            )
-        raise XchmError(f"No map at {folder}. Pass a store from to_zarr().")
-    is_ours = _check_whole(folder, "Copy it again, with its hidden files.")
-    opening = partial(xr.open_zarr, folder.for_zarr(), storage_options=folder.options or None)
-    with suppress_logs():
-        data = opening()
-        if is_ours and is_http(folder.url):
-            # The web lists no files, so a missing chunk must fail when it is read. Zarr writes
-            # none for a small variable that holds only its fill value.
-            small = [str(n) for n, layer in data.variables.items() if "_CRS" not in layer.attrs]
-            with zarr.config.set({"array.read_missing_chunks": False}):
-                data = data.assign(opening(drop_variables=small).variables)
-    if data.attrs.get("xchm_format", MAP_FORMAT) != MAP_FORMAT:
-        raise XchmError(
-            f"The map has format {data.attrs['xchm_format']!r}, and this xchm reads {MAP_FORMAT}. "
-            "Upgrade xchm."
-        )
-    data.attrs.pop("xchm_job", None)
-    for layer in data.data_vars.values():
-        layer.attrs.pop("_CRS", None)  # NetCDF and GeoTIFF writers can't store a dict.
-        if "grid_mapping" in layer.attrs:
-            layer.attrs = raster_attrs(layer.dtype) | layer.attrs
-    for variable in data.variables.values():
-        variable.encoding.pop("compressors", None)  # Zarr format 3 refuses those of format 2.
-    targets = str(data.attrs.get("targets") or data.attrs.get("target")).split()
-    order = sorted(map(str, data), key=lambda name: (name not in targets, name))
-    return xr.Dataset({name: data.variables[name] for name in order}, data.coords, data.attrs)
-
-
 @dataclass(frozen=True, repr=False)
 class _Writer:
     journal: Journal
@@ -249,7 +270,7 @@ class _Writer:
         self.journal.mark(place)
 
     def unless_done(self, place: TileIndex, task: Callable[..., None], *arguments: Any) -> None:
-        """A scheduler repeats a finished task if its worker dies before it reports."""
+        """Skip a finished tile. A scheduler repeats a task if its worker dies before it reports."""
         if not self.journal.is_done(place):
             self.journal.check_open()
             task(*arguments)
@@ -258,7 +279,7 @@ class _Writer:
 def write_graph(
     layout: Layout, places: Sequence[TileIndex], journal: Journal, small_files: Mapping[str, bytes]
 ) -> tuple[dict[Any, Any], list[Any]]:
-    """The graph, and for each place the key that marks it done once all its chunks are written."""
+    """Give the graph, and for each tile the key that marks it done when it is all written."""
     from dask.highlevelgraph import HighLevelGraph
     from dask.task_spec import DataNode, Task, TaskRef
 

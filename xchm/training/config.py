@@ -1,4 +1,4 @@
-"""How members are trained: the keywords, the paper's presets and our defaults."""
+"""How members are trained: the options, the paper's presets and our defaults."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from xchm.core.validation import check_choice, check_range
+from xchm.networks.registry import TrainingDefaults
 
 _PAPER = {"sampling": "random", "crop": 48, "batch": 16, "augment": False, "decay": False}
 PRESETS: dict[str, dict[str, Any]] = {
@@ -31,36 +32,14 @@ _RANGES = {
 # Learning rate and weight decay. Adam's and RMSprop's are the paper's.
 _OPTIMISERS = {"muon": (1e-2, 0.01), "adam": (1e-3, 0.0), "rmsprop": (1e-4, 1e-4)}
 _FINE_TUNING = 0.3
-_DENSE, _SPARSE = (20, 6), (8, 32)  # A crop's side, and crops a batch.
+_DENSE, _SPARSE = (20, 6), (8, 32)  # A crop's side, and the crops in a batch.
 _SPARSE_BELOW = 0.15
 _STEPS = 100, 10_000
 
 
 @dataclass(frozen=True)
-class TrainingDefaults:
-    """What suits an architecture. The last three are shares of the batches or crops."""
-
-    rate: float
-    epochs: float
-    thinned: float
-    shifted: float
-    pasted: float
-
-    def for_rough_labels(self) -> TrainingDefaults:
-        """Labels of doubtful position are soon learnt by heart, and need true surroundings."""
-        return replace(self, epochs=self.epochs / 4, pasted=0.0)
-
-
-HABITS = {
-    "convlstm": TrainingDefaults(rate=0.3, epochs=24, thinned=0.75, shifted=0.15, pasted=0.5),
-    "attention": TrainingDefaults(rate=1.0, epochs=50, thinned=0.85, shifted=0.15, pasted=0.5),
-    "mean": TrainingDefaults(rate=0.5, epochs=15, thinned=0.35, shifted=0.0, pasted=0.5),
-}
-
-
-@dataclass(frozen=True)
 class TrainingConfig:
-    """Keywords of `fit`, which documents them. Zero or None waits for `settled`."""
+    """Options of `fit`, which documents them. `completed` fills in those that are 0 or None."""
 
     optimizer: str = "muon"
     loss: str = "weighted"
@@ -75,9 +54,11 @@ class TrainingConfig:
     max_steps: int = 0
 
     @classmethod
-    def of(cls, preset: str, keywords: dict[str, Any]) -> TrainingConfig:
+    def of(cls, preset: str, arguments: dict[str, Any]) -> TrainingConfig:
+        """Check the training options among a call's arguments, and add those of the preset."""
         check_choice("recipe", preset, PRESETS)
-        given = {name: value for name, value in keywords.items() if value is not None}
+        names = (option.name for option in fields(cls))
+        given = {name: arguments[name] for name in names if arguments.get(name) is not None}
         for name, value in given.items():
             if name in _CHOICES:
                 check_choice(name, value, _CHOICES[name])
@@ -86,13 +67,13 @@ class TrainingConfig:
                 given[name] = check_range(name, value, *_RANGES[name])
         return cls(**PRESETS[preset] | given)
 
-    def settled(
-        self, defaults: TrainingDefaults, labels: int, density: float, tuning: bool
+    def completed(
+        self, defaults: TrainingDefaults, labels: int, density: float, is_fine_tuning: bool
     ) -> TrainingConfig:
-        """``density`` is the labelled share of the pixels around a typical label."""
+        """Choose what the user left open. ``density`` is the labelled share around a label."""
         rate, weight_decay = _OPTIMISERS[self.optimizer]
         if self.optimizer == "muon":
-            rate *= defaults.rate * (_FINE_TUNING if tuning else 1)
+            rate *= defaults.rate * (_FINE_TUNING if is_fine_tuning else 1)
         crop, batch = _SPARSE if density < _SPARSE_BELOW else _DENSE
         crop, batch = self.crop or crop, self.batch or batch
         steps = defaults.epochs * labels / (batch * (1 + density * (crop**2 - 1)))
@@ -104,6 +85,3 @@ class TrainingConfig:
             batch=batch,
             max_steps=self.max_steps or int(min(max(steps, _STEPS[0]), _STEPS[1])),
         )
-
-
-KEYWORDS = frozenset(field.name for field in fields(TrainingConfig))

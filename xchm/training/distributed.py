@@ -1,10 +1,11 @@
-"""Train all members to their end, with a checkpoint after each leg."""
+"""Train the members side by side: on threads, one per core or GPU, or on a Dask cluster."""
 
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from threading import Lock
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 
 from xchm.core.display import progress_bar
-from xchm.core.parallel import current_worker, on_cluster, thread_count
+from xchm.core.parallel import current_client, current_worker, thread_count, waiting_pool
 from xchm.engines.devices import choose_device
 from xchm.errors import XchmError
 from xchm.training.cache import Cache
@@ -21,10 +22,10 @@ from xchm.training.trainer import MemberState, TrainingJob, train_interval
 Submit = Callable[[MemberState], Future[MemberState]]
 
 
-def train(
+def train_members(
     job: TrainingJob, cache: Cache, starts: Sequence[MemberState], names: Sequence[str]
 ) -> list[MemberState]:
-    """``names`` are those of the members' checkpoints."""
+    """Train all members to their end, and save each under its name after each interval."""
     members = [start.resumed(cache.folder / n) for start, n in zip(starts, names, strict=True)]
 
     def steps_done() -> int:
@@ -57,12 +58,12 @@ def train(
                         bar.set_postfix_str(f"validation MAE {best:.3g}", refresh=False)
                     bar.update(steps_done() - bar.n)
     finally:
-        # After a failure or Ctrl-C, the crew has let the other legs end. They count too.
+        # After a failure or Ctrl-C, the pool has let the other intervals end. They count too.
         for future, index in running.items():
             if future.done() and not future.cancelled() and not future.exception():
                 members[index] = future.result()
                 save(index)
-    if not all(member.kept for member in members):
+    if not all(member.best_weights for member in members):
         raise XchmError(
             "Training diverged. Check the reference for extreme values, or lower learning_rate=."
         )
@@ -71,23 +72,15 @@ def train(
 
 @contextmanager
 def worker_pool(job: TrainingJob, cache: Cache, members: int) -> Iterator[Submit]:
-    from dask.base import get_scheduler
-
-    get: Any = get_scheduler()
-    cluster = _Cluster(get.__self__, job, cache) if on_cluster() else None
+    """Give a function that starts a member's next interval."""
+    client = current_client()
+    cluster = _Cluster(client, job, cache) if client else None
     gpus = torch.cuda.device_count() if job.device in (None, "cuda") else "cuda" in str(job.device)
     on_cpu = not cluster and choose_device(job.device).type == "cpu"
     threads = members if cluster else max(gpus, thread_count() if on_cpu else 1)
-    pool = ThreadPoolExecutor(threads, "xchm-train")
-    try:
-        if cluster:
-            yield lambda progress: pool.submit(cluster.run, progress)
-        else:
-            yield lambda progress: pool.submit(train_interval, job, cache, progress)
-    finally:
-        if cluster:
-            cluster.close()
-        pool.shutdown(cancel_futures=True)
+    with waiting_pool("train", threads) as pool, closing(cluster) if cluster else nullcontext():
+        run = cluster.run if cluster else partial(train_interval, job, cache)
+        yield lambda state: pool.submit(run, state)
 
 
 class _Cluster:
@@ -99,18 +92,18 @@ class _Cluster:
         self.job = client.submit(_unpack, (job,), key=f"xchm-job-{cache.mark}")
         self._copying, self._served = Lock(), set[str]()
 
-    def run(self, progress: MemberState) -> MemberState:
-        leg, workers = (_train_on_worker, self.job, self.cache, progress), None
+    def run(self, state: MemberState) -> MemberState:
+        call, workers = (_train_on_worker, self.job, self.cache, state), None
         while True:
             placing = {"workers": workers, "allow_other_workers": bool(workers)}
-            result = self.client.submit(*leg, pure=False, **placing).result()
+            result = self.client.submit(*call, pure=False, **placing).result()
             if isinstance(result, MemberState):
                 return result
             workers = [result]
             self._serve(result)
 
     def _serve(self, worker: str) -> None:
-        # If the worker is lost meanwhile, the leg goes to another.
+        # If the worker is lost meanwhile, the interval goes to another.
         with self._copying, suppress(OSError):
             if worker not in self._served:
                 for path in [*self.cache.folder.glob("*.npy"), self.cache.folder / self.cache.mark]:
@@ -137,13 +130,13 @@ def _places_to_look(cache: Cache, worker: Any) -> list[Cache]:
     return [cache, _own_copy(cache, worker)]
 
 
-def _train_on_worker(job: TrainingJob, cache: Cache, progress: MemberState) -> MemberState | str:
-    """Or the worker's address, if it has no data."""
+def _train_on_worker(job: TrainingJob, cache: Cache, state: MemberState) -> MemberState | str:
+    """Run one interval on a Dask worker. Give the worker's address instead if it has no data."""
     worker = current_worker()
     for found in _places_to_look(cache, worker):
         with suppress(PermissionError):
             if (found.folder / found.mark).exists():
-                return train_interval(job, found, progress)
+                return train_interval(job, found, state)
     return worker.address
 
 

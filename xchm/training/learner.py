@@ -1,196 +1,143 @@
-"""The stages of a fit: gather, split, train, measure."""
+"""A learner turns a dataset into members that predict. Ours trains an ensemble of networks."""
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, replace
 from importlib.metadata import version
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from msgspec import json
 
-from xchm.core.display import progress_bar
-from xchm.core.parallel import on_cluster
-from xchm.core.validation import is_height
-from xchm.engines.devices import choose_device
-from xchm.engines.select import NETWORKS, Ensemble, build_ensemble, rounding_ensembles
-from xchm.imagery.slots import Slot
-from xchm.model.model import Model
-from xchm.model.spec import Spec, Target
-from xchm.networks.base import Network
-from xchm.networks.inputs import Scaling
-from xchm.networks.registry import receptive_radius
-from xchm.reference.labels import LabelOptions
-from xchm.reference.quantities import common_units
-from xchm.training.cache import CHECKPOINT, Cache, Gathered, gather
-from xchm.training.config import HABITS, TrainingConfig
-from xchm.training.dataset import Statistics, describe, familiar_imagery
-from xchm.training.distributed import train
-from xchm.training.evaluate import (
-    BlockPredictor,
-    calibrate_and_score,
-    find_seams,
-    needed_halo,
-    threads,
-    tolerates_rounding,
-)
+from xchm.engines.select import rounding_ensembles
+from xchm.errors import XchmError
+from xchm.imagery.sensors import Covariate
+from xchm.networks.base import weights_of
+from xchm.networks.registry import ARCHITECTURES, NetworkFactory, find_architecture
+from xchm.training.cache import CHECKPOINT, Part
+from xchm.training.config import TrainingConfig
+from xchm.training.dataset import TrainingDataset
+from xchm.training.distributed import train_members
+from xchm.training.evaluate import Predictors, exact_ensemble
 from xchm.training.sampler import CropSampler
-from xchm.training.sites import EnsembleConfig, Site
-from xchm.training.split import BlockSplit, SplitConfig, first_blocks, footprints, split_labels
+from xchm.training.sites import EnsembleConfig
+from xchm.training.split import first_blocks
 from xchm.training.trainer import Arrays, MemberState, Schedule, TrainingJob
-from xchm.uncertainty.calibration import Calibration
-from xchm.uncertainty.correlogram import Correlation
 
 _STOPPING_PIXELS = 20_000
 
-_ROUNDING_PIXELS = 1_000
+
+class Learned(NamedTuple):
+    """What a learner gives: each member's weights, and the ways to run them.
+
+    ``record`` says how they were trained, and ``package`` defines their architecture.
+    ``checkpoints`` are removed when the whole fit has succeeded.
+    """
+
+    members: list[Arrays]
+    predictors: Predictors
+    record: dict[str, Any]
+    package: str | None
+    checkpoints: list[Path]
 
 
-@dataclass(frozen=True, eq=False)
-class Stages:
-    cache: Cache
-    sites: Sequence[Site]
-    slots: tuple[Slot, ...]
-    design: EnsembleConfig
-    label_options: LabelOptions
+class Learner(Protocol):
+    def learn(self, dataset: TrainingDataset, generator: np.random.Generator) -> Learned:
+        """Learn from the training labels, and stop by the validation labels. Read no test label."""
 
-    def run(
-        self, rule: SplitConfig, recipe: TrainingConfig, seed: int, device: str | None
-    ) -> Model:
-        cache, sites, design, init = self.cache, self.sites, self.design, self.design.init
-        generator, defaults = np.random.default_rng([seed, 1]), HABITS[design.architecture]
-        if all(site.labels.slack for site in sites):
-            defaults = defaults.for_rough_labels()
-        data = gather(cache, sites, design.bands, self.slots)
-        split = split_labels(
-            cache, sites, data.patches, rule, init.spec if init else None, generator
-        )
-        facts = describe(cache, split)
-        recipe = recipe.settled(defaults, sum(split.counts.values()), facts.density, bool(init))
-        job = TrainingJob(
-            architecture=design.architecture,
-            batches=CropSampler(split.counts, len(design.bands), recipe, defaults),
+
+class NetworkLearner:
+    """Trains each member from its own seed, and resumes from checkpoints in the cache."""
+
+    def __init__(
+        self,
+        ensemble: EnsembleConfig,
+        covariates: Sequence[Covariate],
+        config: TrainingConfig,
+        device: str | None,
+    ) -> None:
+        """Check the network now, before any imagery is read."""
+        self.ensemble, self.config, self.device = ensemble, config, device
+        # Each covariate brings one more channel, for its validity mask.
+        channels = len(ensemble.bands) + sum(len(found.channels) + 1 for found in covariates)
+        architecture = find_architecture(ensemble.architecture)
+        self.factory = NetworkFactory(architecture, channels, 2, ensemble.config)
+        is_ours = ensemble.architecture in ARCHITECTURES
+        if ensemble.config or not is_ours:
+            self.factory.check()
+        if config.loss == "mse" and not is_ours:
+            raise XchmError(f"loss='mse' is only for {ARCHITECTURES}. Use 'nll' or 'weighted'.")
+
+    def learn(self, dataset: TrainingDataset, generator: np.random.Generator) -> Learned:
+        job, split = self._job(dataset), dataset.split
+        seeds = generator.integers(2**31, size=self.ensemble.members).tolist()
+        schedule = Schedule.of(job.config.max_steps)
+        starts = [
+            MemberState(seed, schedule, self._starting_weights(number, seed))
+            for number, seed in enumerate(seeds)
+        ]
+        identity = self._identity(job, dataset)
+        names = [f"{identity}-{number}-{seed}{CHECKPOINT}" for number, seed in enumerate(seeds)]
+        members = train_members(job, dataset.cache, starts, names)
+        weights = [member.best_weights for member in members]
+        record = {
+            "split": split.kind,
+            "block_side": split.side,
+            "buffer": split.buffer,
+            "labels": int(sum(split.counts.values())),
+            "steps": [member.schedule.step for member in members],
+            **asdict(job.config),
+        }
+        checkpoints = [dataset.cache.folder / name for name in names]
+        predictors = self._predictors(weights, dataset)
+        return Learned(weights, predictors, record, self.factory.package, checkpoints)
+
+    def _job(self, dataset: TrainingDataset) -> TrainingJob:
+        defaults, split = self.factory.training_defaults, dataset.split
+        if all(site.labels.slack for site in dataset.sites):
+            # Labels of doubtful position are soon learnt by heart, and need true surroundings.
+            defaults = replace(defaults, epochs=defaults.epochs / 4, pasted=0.0)
+        is_fine_tuning, labels = self.ensemble.init is not None, sum(split.counts.values())
+        config = self.config.completed(defaults, labels, dataset.density, is_fine_tuning)
+        return TrainingJob(
+            factory=self.factory,
+            config=config,
+            sampler=CropSampler(split.counts, dataset.scalings, config, defaults),
             validation=first_blocks(split.validation, _STOPPING_PIXELS),
-            scaling=(scaling := init.spec.scaling if init else facts.scaling),
-            target=self._target(facts),
-            percentiles=facts.percentiles,
-            tuning=bool(init),
-            device=device,
+            scalings=dataset.scalings,
+            target=dataset.target,
+            percentiles=dataset.percentiles,
+            is_fine_tuning=is_fine_tuning,
+            device=self.device,
         )
-        starts = self._starts(generator.integers(2**31, size=design.members).tolist(), recipe)
-        identity = self._identity(job, data)
-        names = [f"{identity}-{i}-{start.seed}{CHECKPOINT}" for i, start in enumerate(starts)]
-        members = train(job, cache, starts, names)
-        weights = [member.kept for member in members]
-        measured = measure(job, cache, weights, split, (data.min_slots, len(self.slots)), generator)
-        trained_on, calibrated_on = footprints(cache, sites, data.patches, split)
-        spec = Spec(
-            architecture=design.architecture,
-            members=design.members,
-            bands=design.bands,
-            level="L1C" if sites[0].cube.level == "L1C" else "L2A",
-            resolution=sites[0].cube.resolution,
-            scaling=scaling,
-            slots=self.slots,
-            min_slots=data.min_slots,
-            target=job.target,
-            familiar=familiar_imagery(cache, split.counts, data.min_slots),
-            simulated=any(site.cube.simulated for site in sites),
-            training={
-                "seed": seed,
-                "init": init and init.identity,
-                "split": split.kind,
-                "block_side": split.side,
-                "buffer": split.buffer,
-                "labels": int(sum(split.counts.values())),
-                "steps": [member.schedule.step for member in members],
-                **asdict(recipe),
-            },
-            trained_on=init.spec.trained_on | trained_on if init else trained_on,
-            calibrated_on=calibrated_on,
-            **measured._asdict(),
-        )
-        for name in names:
-            (cache.folder / name).unlink()
-        return Model.from_members(spec, weights)
 
-    def _target(self, facts: Statistics) -> Target:
-        label_options, labels = self.label_options, [site.labels for site in self.sites]
-        name, units = label_options.target, common_units(found.units for found in labels)
-        mean, std, floor = facts.mean, facts.std, is_height(name) or facts.lowest >= 0
-        old = self.design.init and self.design.init.spec.target
-        if old and old.name == name and units in (None, old.units):
-            units, mean, std, floor = old.units, old.mean, old.std, floor and old.non_negative
-        cell = next((float(found.cell) for found in labels if found.cell), None)
-        rh = next((found.rh for found in labels if found.rh is not None), None)
-        ceiling = None if label_options.ceiling is None else float(label_options.ceiling)
-        return Target(name, units, label_options.aggregate, mean, std, floor, ceiling, cell, rh)
+    def _starting_weights(self, member: int, seed: int) -> Arrays:
+        if init := self.ensemble.init:
+            return init.members()[member % init.spec.members]
+        return weights_of(self.factory.from_seed(seed))
 
-    def _starts(self, seeds: list[int], recipe: TrainingConfig) -> list[MemberState]:
-        kind, init = NETWORKS[self.design.architecture], self.design.init
-        if init:
-            weights = [init.members()[i % init.spec.members] for i in range(len(seeds))]
-        else:
-            weights = [kind.starting_weights(len(self.design.bands), seed) for seed in seeds]
-        pairs = zip(seeds, weights, strict=True)
-        return [MemberState(seed, Schedule.of(recipe.max_steps), start) for seed, start in pairs]
-
-    def _identity(self, job: TrainingJob, data: Gathered) -> str:
-        """Of all that the weights depend on, so that only the same fit finds a checkpoint."""
-        init, batches = self.design.init, job.batches
-        facts = job.architecture, batches.recipe, batches.defaults, job.target, self.slots
+    def _identity(self, job: TrainingJob, dataset: TrainingDataset) -> str:
+        """Hash all that the weights depend on, so that only the same fit finds a checkpoint."""
+        ensemble, init = self.ensemble, self.ensemble.init
+        network = ensemble.architecture, ensemble.config, repr(self.factory.from_seed(0))
+        facts = network, job.config, job.sampler.defaults, job.target, dataset.inputs
         digest = hashlib.sha256(json.encode([version("xchm"), init and init.identity, *facts]))
-        digest.update(data.digest.encode())
-        for patch in data.patches:
+        digest.update(dataset.cached.digest.encode())
+        for patch in dataset.cached.patches:
             digest.update(patch.days.tobytes())
-            for part in "training", "validation":
-                digest.update(patch.load(self.cache, part).data)
+            for part in Part.TRAINING, Part.VALIDATION:
+                digest.update(patch.load(dataset.cache, part).data)
         return digest.hexdigest()[:32]
 
+    def _predictors(self, weights: Sequence[Arrays], dataset: TrainingDataset) -> Predictors:
+        def networks() -> list[Any]:
+            return list(map(self.factory.from_weights, weights))
 
-class Measured(NamedTuple):
-    halo: int
-    tolerates_half: bool
-    calibration: Calibration
-    correlation: Correlation
-    scores: dict[str, dict[str, float]]
-
-
-def exact_ensemble(networks: Sequence[Network], scaling: Scaling, device: str | None) -> Ensemble:
-    """It runs in this process, which may lack the GPUs of its cluster."""
-    here = choose_device(None if on_cluster() and device != "cpu" else device)
-    return build_ensemble(networks, scaling, here, half=False)
-
-
-def measure(
-    job: TrainingJob,
-    cache: Cache,
-    members: Sequence[Arrays],
-    split: BlockSplit,
-    slots: tuple[int, int],
-    generator: np.random.Generator,
-) -> Measured:
-    """``slots`` is the fewest that a pixel may fill, and their number."""
-
-    def networks() -> list[Network]:
-        return [NETWORKS[job.architecture].from_weights(weights) for weights in members]
-
-    full = receptive_radius(job.architecture, slots[1])
-    with progress_bar("Calibrating", total=3, unit="stage") as bar, threads() as map:
-        ensemble = exact_ensemble(networks(), job.scaling, job.device)
-        seams = find_seams(cache, ensemble, job.target, split.validation, map)
-        bar.update()
-        predictor = BlockPredictor(
-            cache, ensemble, job.target, needed_halo(seams, full, np.asarray), map
+        first = self.factory.from_weights(weights[0])
+        return Predictors(
+            exact=exact_ensemble(networks(), dataset.scalings, self.device),
+            rounding=rounding_ensembles(networks(), dataset.scalings),
+            receptive_radius=first.receptive_radius,
+            radius_per_date=getattr(first, "radius_per_date", 0),
         )
-        calibration, correlation, scores = calibrate_and_score(
-            predictor, split, slots[0], generator
-        )
-        bar.update()
-        engines = ensemble, *rounding_ensembles(networks(), job.scaling)
-        exact, *rough = (BlockPredictor(cache, engine, job.target, 2, map) for engine in engines)
-        blocks = first_blocks(split.validation, _ROUNDING_PIXELS)
-        tolerates_half = tolerates_rounding(exact, rough, blocks, calibration)
-        bar.update()
-    halo = needed_halo(seams, full, calibration)
-    return Measured(halo, tolerates_half, calibration, correlation, scores)

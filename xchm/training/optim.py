@@ -1,24 +1,23 @@
-"""One step of training. On a GPU nothing in it waits, so the next batch is drawn meanwhile.
+"""One step of training, its loss and its optimisers.
 
-PyTorch's own takes matrices only and iterates in bfloat16, which processors without those
-instructions run fifty times slower.
+On a GPU nothing in a step waits, so the next batch is drawn meanwhile.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from xchm.engines.devices import exclusive
 from xchm.engines.pytorch import upload
 from xchm.engines.select import trainable
-from xchm.networks.base import Network
-from xchm.networks.inputs import Scaling, standardise
+from xchm.networks.inputs import InputTile, Scaling, scalings_on, standardise
 from xchm.training.config import TrainingConfig
 
 _RAREST = 0.02
@@ -28,28 +27,37 @@ _MOMENTUM = 0.9
 
 
 class TrainingStep:
+    """Changes a network by one batch. ``state`` is that of the optimisers, from earlier steps."""
+
     def __init__(
         self,
-        network: Network,
-        recipe: TrainingConfig,
-        scaling: Scaling,
+        network: nn.Module,
+        config: TrainingConfig,
+        scalings: Sequence[Scaling],
         state: Mapping[str, np.ndarray],
     ) -> None:
-        self.device, self.loss = network.output.weight.device, recipe.loss
-        self.forward, self.optimisers = trainable(network), Optimisers(network, recipe, state)
-        self.scaling = torch.tensor(scaling, device=self.device)
+        self.device, self.loss = next(network.parameters()).device, config.loss
+        self.forward, self.optimisers = (
+            trainable(network.train()),
+            Optimisers(network, config, state),
+        )
+        self.scalings = scalings_on(self.device, scalings)
 
-    def __call__(self, share: float, *batch: np.ndarray) -> None:
-        """At this share of the rate, on pixels, days, standardised labels and their log weights."""
+    def __call__(
+        self, share: float, inputs: InputTile, labels: np.ndarray, log_weights: np.ndarray
+    ) -> None:
+        """Step at this share of the learning rate. The labels must be standardised."""
+        send = partial(upload, device=self.device)
         with exclusive(self.device):
-            pixels, days, labels, log_weights = (upload(part, self.device) for part in batch)
-            output = self.forward(*standardise(pixels, self.scaling), days)
-            loss(self.loss, output, labels, log_weights).backward()
+            output = self.forward(
+                *standardise(inputs.apply(send), self.scalings), send(inputs.days)
+            )
+            loss(self.loss, output, send(labels), send(log_weights)).backward()
             self.optimisers.step(share)
 
 
 def loss(kind: str, output: Tensor, labels: Tensor, log_weights: Tensor) -> Tensor:
-    """Averaged over the pixels whose label is not NaN. "nll" is the paper's eq. 1.
+    """Average the loss over the pixels whose label is not NaN. "nll" is the paper's eq. 1.
 
     The plain likelihood learns to neglect pixels that it finds hard, so "weighted" weights each
     by its σ (Seitzer et al. 2022, arXiv:2203.09168).
@@ -65,7 +73,7 @@ def loss(kind: str, output: Tensor, labels: Tensor, log_weights: Tensor) -> Tens
 
 
 def tall_weights(labels: np.ndarray, percentiles: np.ndarray, balance: float) -> np.ndarray:
-    """The log of (the share of labels that are taller) ** -balance, flat below the median.
+    """Give the log of (the share of labels that are taller) ** -balance, flat below the median.
 
     >>> np.exp(tall_weights(np.array([0.0, 50, 90, 100]), np.arange(101), 1)).round()
     array([ 2.,  2., 10., 50.], dtype=float32)
@@ -75,19 +83,23 @@ def tall_weights(labels: np.ndarray, percentiles: np.ndarray, balance: float) ->
 
 
 class Optimisers:
+    """The optimisers of one network, with their state as plain arrays."""
+
     def __init__(
-        self, network: Network, recipe: TrainingConfig, state: Mapping[str, np.ndarray]
+        self, network: nn.Module, config: TrainingConfig, state: Mapping[str, np.ndarray]
     ) -> None:
-        self.parameters, self.recipe = list(network.parameters()), recipe
-        rate, decay = recipe.learning_rate, recipe.weight_decay or 0.0
+        self.parameters, self.config = list(network.parameters()), config
+        rate, decay = config.learning_rate, config.weight_decay or 0.0
         self.parts: list[torch.optim.Optimizer]
-        if recipe.optimizer == "muon":
+        if config.optimizer == "muon":
             # Muon is for matrices that mix many channels into many.
             wide = [p for p in self.parameters if p.ndim > 1 and min(len(p), p[0].numel()) > 4]
             others = [p for p in self.parameters if all(p is not kernel for kernel in wide)]
-            self.parts = [Muon(wide, rate, decay), torch.optim.Adam(others, rate, (0.9, 0.99))]
+            self.parts = [Muon(wide, rate, decay)] if wide else []
+            if others:
+                self.parts.append(torch.optim.Adam(others, rate, (0.9, 0.99)))
         else:
-            kind = {"adam": torch.optim.Adam, "rmsprop": torch.optim.RMSprop}[recipe.optimizer]
+            kind = {"adam": torch.optim.Adam, "rmsprop": torch.optim.RMSprop}[config.optimizer]
             self.parts = [kind(self.parameters, rate, weight_decay=decay)]
         nested: Any = defaultdict(lambda: defaultdict(dict))
         for key, values in state.items():
@@ -99,11 +111,11 @@ class Optimisers:
             )
 
     def step(self, share: float) -> None:
-        """At this share of the learning rate."""
-        if self.recipe.optimizer == "muon":
+        """Step at this share of the learning rate."""
+        if self.config.optimizer == "muon":
             torch.nn.utils.clip_grad_norm_(self.parameters, 1.0, foreach=True)
         for optimiser in self.parts:
-            optimiser.param_groups[0]["lr"] = self.recipe.learning_rate * share
+            optimiser.param_groups[0]["lr"] = self.config.learning_rate * share
             optimiser.step()
             optimiser.zero_grad()
 
@@ -133,13 +145,19 @@ def orthogonalise(matrix: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
+    """The Muon optimiser for convolutions (Jordan et al. 2024; scaled as in arXiv:2502.16982).
+
+    PyTorch's own takes only matrices, and iterates in bfloat16, which processors without those
+    instructions run fifty times slower.
+    """
+
     def __init__(self, kernels: Iterable[Tensor], lr: float, weight_decay: float) -> None:
         super().__init__(kernels, {"lr": lr, "weight_decay": weight_decay})
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            for kernel in group["params"]:
+            for kernel in (p for p in group["params"] if p.grad is not None):
                 momentum = self.state[kernel].setdefault("momentum", torch.zeros_like(kernel))
                 momentum.lerp_(kernel.grad, 1 - _MOMENTUM)
                 direction = orthogonalise(kernel.grad.lerp(momentum, _MOMENTUM).flatten(1))

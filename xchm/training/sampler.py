@@ -1,32 +1,93 @@
-"""Random crops from the cache, changed as another year's imagery would be."""
+"""Draw random crops from the cache, and change them as another year's imagery would differ."""
 
 import functools
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.random import Generator
 
-from xchm.training.cache import Cache, Patch
-from xchm.training.config import TrainingConfig, TrainingDefaults
+from xchm.networks.inputs import InputTile, Scaling, missing_value
+from xchm.networks.registry import TrainingDefaults
+from xchm.training.cache import Cache, Part, Patch
+from xchm.training.config import TrainingConfig
 
 _CUT_CROPS = 0.15
 _FEWEST_TO_SHIFT = 4
 
-Generator = np.random.Generator
-
 
 class Batch(NamedTuple):
-    pixels: np.ndarray  # (crop, date, band, y, x)
-    days: np.ndarray  # (crop, date)
-    labels: np.ndarray  # (crop, y, x)
+    """Crops, whose number is the first axis of every array. ``labels`` are (crop, y, x)."""
+
+    inputs: InputTile
+    labels: np.ndarray
 
 
-def thin_dates(dates: int, kept: int, in_a_run: bool, generator: Generator) -> np.ndarray:
-    """Scattered dates, as when scenes are missing, or a run of them, as when a season is."""
-    if in_a_run:
-        return np.sort((generator.integers(dates) + np.arange(kept)) % dates)
-    return np.sort(generator.permutation(dates)[:kept])
+class _Source(NamedTuple):
+    """A patch's arrays. ``centres`` are the flat indices of its training labels."""
+
+    centres: np.ndarray
+    labels: np.ndarray
+    arrays: list[np.ndarray]
+
+
+class CropSampler:
+    """Draws batches. Crops are never flipped or turned: the direction of shadows tells height."""
+
+    def __init__(
+        self,
+        counts: Mapping[Patch, int],
+        scalings: Sequence[Scaling],
+        config: TrainingConfig,
+        defaults: TrainingDefaults,
+    ) -> None:
+        self.scalings, self.config, self.defaults = scalings, config, defaults
+        self.dates = max(len(patch.days) for patch in counts)
+        self.shape = [min(config.crop, max(p.grid.shape[axis] for p in counts)) for axis in (0, 1)]
+        by_days: defaultdict[bytes, dict[Patch, int]] = defaultdict(dict)
+        for patch, count in counts.items():
+            by_days[patch.days.tobytes()][patch] = count
+        self._all = _WeightedSampler(counts)
+        self._by_days = {days: _WeightedSampler(alike) for days, alike in by_days.items()}
+
+    def draw(self, cache: Cache, generator: Generator) -> Batch:
+        def chance(share: float) -> bool:
+            return self.config.augment and generator.random() < share
+
+        @functools.cache
+        def source(patch: Patch) -> _Source:
+            centres, labels = patch.load(cache, Part.CENTRES), patch.load(cache, Part.TRAINING)
+            return _Source(centres, labels, patch.arrays(cache))
+
+        dates, crops = self.dates, self.config.batch
+        if dates > 1 and chance(self.defaults.thinned):
+            dates = int(generator.integers(dates // 2, dates))
+        arrays = [self._blank(dates, number) for number in range(len(self.scalings))]
+        days = np.zeros((crops, dates), np.float32)
+        labels = np.full((crops, *self.shape), np.nan, np.float32)
+        for crop in range(crops):
+            patch, groups = self._all.draw(generator), [array[crop] for array in arrays]
+            slots = len(patch.days)
+            kept = thin_dates(slots, min(dates, slots), generator.random() < 1 / 3, generator)
+            days[crop, : len(kept)] = patch.days[kept]
+            if slots >= _FEWEST_TO_SHIFT and chance(self.defaults.shifted):
+                kept = (kept + generator.choice([-1, 1])) % slots  # An early or a late year.
+            _fill(source(patch), kept, groups, labels[crop], generator)
+            if chance(self.defaults.pasted):  # A new edge between two real stands.
+                other = self._by_days[patch.days.tobytes()].draw(generator)
+                box = tuple(_random_span(size, generator) for size in self.shape)
+                inside = [group[:, :, *box] for group in groups]
+                _fill(source(other), kept, inside, labels[crop][box], generator)
+            if chance(_CUT_CROPS):
+                _cut_swath(groups[0], generator)
+        return Batch(InputTile.from_stored(arrays, days), labels)
+
+    def _blank(self, dates: int, group: int) -> np.ndarray:
+        """Make a group's (crop, date, channel, y, x), all missing, with channels last in memory."""
+        scaling, dtype = self.scalings[group], np.dtype(np.float32 if group else np.int16)
+        shape = self.config.batch, 1 if scaling.static else dates, *self.shape, len(scaling.mean)
+        return np.full(shape, missing_value(dtype), dtype).transpose(0, 1, 4, 2, 3)
 
 
 class _WeightedSampler:
@@ -39,74 +100,29 @@ class _WeightedSampler:
         return self.patches[np.searchsorted(self.ends, generator.integers(self.ends[-1]), "right")]
 
 
-class CropSampler:
-    """Crops are never flipped or turned: the direction of shadows tells height."""
-
-    def __init__(
-        self,
-        counts: Mapping[Patch, int],
-        bands: int,
-        recipe: TrainingConfig,
-        defaults: TrainingDefaults,
-    ) -> None:
-        self.recipe, self.defaults, self.bands = recipe, defaults, bands
-        self.dates = max(len(patch.days) for patch in counts)
-        self.shape = [min(recipe.crop, max(p.grid.shape[axis] for p in counts)) for axis in (0, 1)]
-        by_days: defaultdict[bytes, dict[Patch, int]] = defaultdict(dict)
-        for patch, count in counts.items():
-            by_days[patch.days.tobytes()][patch] = count
-        self._all, self._alike = (
-            _WeightedSampler(counts),
-            {k: _WeightedSampler(alike) for k, alike in by_days.items()},
-        )
-
-    def draw(self, cache: Cache, generator: Generator) -> Batch:
-        def chance(share: float) -> bool:
-            return self.recipe.augment and generator.random() < share
-
-        @functools.cache
-        def arrays(patch: Patch) -> tuple[np.ndarray, ...]:
-            return patch.load(cache, "centres"), patch.load(cache, "training"), patch.pixels(cache)
-
-        dates, crops = self.dates, self.recipe.batch
-        if dates > 1 and chance(self.defaults.thinned):
-            dates = int(generator.integers(dates // 2, dates))
-        batch = Batch(
-            np.zeros((crops, dates, *self.shape, self.bands), np.int16).transpose(0, 1, 4, 2, 3),
-            np.zeros((crops, dates), np.float32),
-            np.full((crops, *self.shape), np.nan, np.float32),
-        )
-        for pixels, days, labels in zip(*batch, strict=True):
-            patch = self._all.draw(generator)
-            slots = len(patch.days)
-            kept = thin_dates(slots, min(dates, slots), generator.random() < 1 / 3, generator)
-            days[: len(kept)] = patch.days[kept]
-            if slots >= _FEWEST_TO_SHIFT and chance(self.defaults.shifted):
-                kept = (kept + generator.choice([-1, 1])) % slots  # An early or a late year.
-            _fill(arrays(patch), kept, pixels, labels, generator)
-            if chance(self.defaults.pasted):  # A new edge between two real stands.
-                other = self._alike[patch.days.tobytes()].draw(generator)
-                box = tuple(_random_span(size, generator) for size in self.shape)
-                _fill(arrays(other), kept, pixels[:, :, *box], labels[box], generator)
-            if chance(_CUT_CROPS):
-                _cut_swath(pixels, generator)
-        return batch
+def thin_dates(dates: int, kept: int, in_a_run: bool, generator: Generator) -> np.ndarray:
+    """Keep scattered dates, as when scenes are missing, or a run of them, as when a season is."""
+    if in_a_run:
+        return np.sort((generator.integers(dates) + np.arange(kept)) % dates)
+    return np.sort(generator.permutation(dates)[:kept])
 
 
 def _fill(
-    source: tuple[np.ndarray, ...],
+    source: _Source,
     dates: np.ndarray,
-    pixels: np.ndarray,
+    groups: Sequence[np.ndarray],
     labels: np.ndarray,
     generator: Generator,
 ) -> None:
-    """With the ground around a random label."""
-    centres, known, imagery = source
-    centre = np.unravel_index(centres[generator.integers(len(centres))], known.shape)
-    window = tuple(map(_span_around, centre, labels.shape, known.shape, strict=True))
-    height, width = known[window].shape
-    labels[:height, :width] = known[window]
-    pixels[: len(dates), :, :height, :width] = imagery[:, :, *window][dates]
+    """Fill a crop's groups and labels with the ground around a random label."""
+    chosen = source.centres[generator.integers(len(source.centres))]
+    centre = np.unravel_index(chosen, source.labels.shape)
+    window = tuple(map(_span_around, centre, labels.shape, source.labels.shape, strict=True))
+    height, width = source.labels[window].shape
+    labels[:height, :width] = source.labels[window]
+    for group, array in zip(groups, source.arrays, strict=True):
+        own = dates if len(array) > 1 else [0]
+        group[: len(own), :, :height, :width] = array[:, :, *window][own]
 
 
 def _span_around(centre: np.intp, side: int, size: int) -> slice:

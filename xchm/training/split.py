@@ -11,12 +11,12 @@ from xchm.core.grid import Grid, transformer
 from xchm.core.validation import check_range
 from xchm.core.windows import Window, widen, window_shape
 from xchm.errors import LabelError, XchmError
-from xchm.model.footprint import Footprint, Region
+from xchm.model.footprint import Footprint
 from xchm.model.spec import Spec
-from xchm.training.cache import Cache, Patch
+from xchm.training.cache import Cache, Part, Patch
 from xchm.training.sites import Site
 
-HELD_OUT = "validation", "test"
+HELD_OUT = Part.VALIDATION, Part.TEST
 
 _COLUMNS = 2**26
 _BLOCKS_WANTED = 170
@@ -31,7 +31,7 @@ _SPREAD = 1.5  # A label stands for the pixels within this many errors of its po
 
 @dataclass(frozen=True)
 class SplitConfig:
-    """``areas`` are the user's own, by the part that they hold. ``buffer`` is in metres."""
+    """What to hold out. ``areas`` are the user's polygons, and ``buffer`` is in metres."""
 
     kind: str
     buffer: float | None = None
@@ -49,15 +49,12 @@ class SplitConfig:
         named = split if isinstance(split, Mapping) and "type" not in split else {"test": split}
         if "test" not in named or named.keys() - HELD_OUT:
             raise XchmError(f"split= takes 'test' and perhaps 'validation'; got {list(named)}.")
-        try:
-            areas = {part: read_area(None, shapes) for part, shapes in named.items()}
-        except XchmError as error:
-            raise XchmError(str(error).replace("geometry=", "split=")) from None
+        areas = {part: read_area(None, shapes) for part, shapes in named.items()}
         if not all(area and area.outlined for area in areas.values()):
             raise XchmError(f"split= must be 'blocks', 'random' or polygons; got {split!r}.")
         return cls("polygons", buffer, areas)
 
-    def inside(self, part: str, grid: Grid) -> np.ndarray:
+    def inside(self, part: Part, grid: Grid) -> np.ndarray:
         from rasterio.features import geometry_mask
 
         assert grid.crs is not None
@@ -69,96 +66,27 @@ class SplitConfig:
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """The tight window around one place's labels in one ``part`` of a patch."""
+    """The tight window around one block's labels in one ``part`` of a patch."""
 
     patch: Patch
-    part: str
+    part: Part
     window: Window
-    place: int
+    number: int
 
     def labels(self, cache: Cache) -> np.ndarray:
         return self.patch.load(cache, self.part)[self.window]
 
 
 def first_blocks(blocks: Sequence[Block], pixels: float) -> Sequence[Block]:
-    """As many of the (shuffled) blocks as this many pixels' work allows, a small halo included."""
+    """Take the first blocks that fit in this many pixels, counting a small halo."""
     windows = (widen(block.window, 2, block.patch.grid.shape)[0] for block in blocks)
     covered = np.cumsum([np.prod(window_shape(window)) for window in windows])
     return blocks[: int(np.searchsorted(covered, pixels)) + 1]
 
 
-class BlockGrid:
-    """Numbers the blocks of ``side`` pixels. CRSs whose patches overlap use the first one's."""
-
-    def __init__(self, patches: Sequence[Patch], side: int) -> None:
-        self.side = side
-        self._leaders = _leaders([patch.grid for patch in patches])
-
-    @classmethod
-    def fitted(cls, cache: Cache, patches: Sequence[Patch]) -> BlockGrid:
-        """The largest blocks of which the labels, dense or sparse, fill about 170."""
-        side = _SIDES[1]
-        for _ in range(3):
-            places = len(cls(patches, side).census(cache, patches))
-            if places >= _BLOCKS_WANTED:
-                break
-            side = max(int(side * (places / _BLOCKS_WANTED) ** 0.5), _SIDES[0])
-        return cls(patches, side)
-
-    def places(self, grid: Grid) -> np.ndarray:
-        """Each pixel's block."""
-        own = _system(grid)
-        (top, left), (height, width) = grid.corner, grid.shape
-        pixels: Any = np.ogrid[top : top + height, left : left + width]
-        if (leader := self._leaders[own]) != own:
-            x, y = transformer(own, leader).transform(*np.meshgrid(grid.x, grid.y))
-            pixels = np.floor(np.array([-y, x]) / grid.pixel_width + 0.25).astype(np.int64)
-        rows, columns = (axis // self.side % _COLUMNS for axis in pixels)
-        return (list(self._leaders).index(leader) * _COLUMNS + rows) * _COLUMNS + columns
-
-    def census(self, cache: Cache, patches: Sequence[Patch], part: str = "all") -> pd.DataFrame:
-        """By block, the ``size`` and the ``sum`` of its labels."""
-        tables = []
-        for patch in patches:
-            known = np.isfinite(labels := patch.load(cache, part))
-            groups = pd.Series(labels[known], dtype=float).groupby(self.places(patch.grid)[known])
-            tables.append(groups.agg(["size", "sum"]))
-        return pd.concat(tables).groupby(level=0).sum()
-
-    def blocks(self, patch: Patch, part: str, labels: np.ndarray) -> Iterator[Block]:
-        rows, columns = np.nonzero(np.isfinite(labels))
-        pixels = pd.DataFrame({"row": rows, "column": columns})
-        edges = pixels.groupby(self.places(patch.grid)[rows, columns]).agg(["min", "max"])
-        for place, top, bottom, left, right in edges.itertuples(name=None):
-            yield Block(patch, part, (slice(top, bottom + 1), slice(left, right + 1)), place)
-
-
-def _leaders(grids: Sequence[Grid]) -> dict[str, str]:
-    """For each CRS, the first whose ground it shares, directly or through others."""
-    import shapely
-    from scipy.sparse.csgraph import connected_components
-
-    systems = list(dict.fromkeys(map(_system, grids)))
-    if len(systems) == 1:
-        return {systems[0]: systems[0]}
-    ground: dict[str, list[Any]] = {system: [] for system in systems}
-    for grid in grids:
-        edges = transformer(_system(grid), "EPSG:4326").transform_bounds(*grid.bounds)
-        ground[_system(grid)].append(shapely.box(*edges))
-    shapes = np.array([shapely.union_all(boxes) for boxes in ground.values()])
-    meet = np.array([shapely.intersects(shape, shapes) for shape in shapes])
-    groups = connected_components(meet)[1].tolist()
-    return {own: systems[groups.index(group)] for own, group in zip(systems, groups, strict=True)}
-
-
-def _system(grid: Grid) -> str:
-    assert grid.crs is not None
-    return grid.crs.srs
-
-
 @dataclass(frozen=True, eq=False)
 class BlockSplit:
-    """``validation`` stops the training. ``counts`` are each patch's training labels."""
+    """The held-out blocks, in random order, and the number of training labels in each patch."""
 
     kind: str
     counts: dict[Patch, int]
@@ -169,7 +97,7 @@ class BlockSplit:
 
     @property
     def keeps_test_apart(self) -> bool:
-        """From the calibration too."""
+        """Whether the test blocks are kept out of the calibration as well as the training."""
         return self.kind in ("random", "polygons")
 
 
@@ -177,133 +105,116 @@ def split_labels(
     cache: Cache,
     sites: Sequence[Site],
     patches: Sequence[Patch],
-    rule: SplitConfig,
+    config: SplitConfig,
     start: Spec | None,
     generator: np.random.Generator,
 ) -> BlockSplit:
-    """Labels that the model at the ``start`` was trained on are never held out."""
-    paper = rule.kind == "random"
+    """Hold out blocks, but never labels that the model at the ``start`` was trained on."""
+    paper = config.kind == "random"
     block_grid = BlockGrid(patches, _PAPERS_TILE) if paper else BlockGrid.fitted(cache, patches)
     for patch in patches:
-        _mark(cache, patch, sites[patch.site].landscape, rule, start)
-    every, new, spared = (
-        block_grid.census(cache, patches, part) for part in ("all", "new", "spared")
+        _mark_candidates(cache, patch, sites[patch.site].landscape, config, start)
+    every, new, held_out = (
+        block_grid.totals(cache, patches, part)
+        for part in (Part.LABELS, Part.NEW, Part.ONCE_HELD_OUT)
     )
     if (count := every["size"].sum()) < FEWEST_LABELS:
         raise LabelError(
             f"Only {count} pixels have both a label and imagery. Training and calibration need "
             f"at least {FEWEST_LABELS}: pass a larger reference."
         )
-    # On ground that the model knows, the blocks that it spared before are spared again.
-    spared = spared.drop(new.index, errors="ignore")
+    # On ground that the model knows, the blocks that it held out before are held out again.
+    held_out = held_out.drop(new.index, errors="ignore")
     picks = [
-        *_choose(new, len(new), rule, generator),
-        *_choose(spared, len(every) - len(new), rule, generator),
+        *_choose(new, len(new), config, generator),
+        *_choose(held_out, len(every) - len(new), config, generator),
     ]
-    open_parts = [part for part in HELD_OUT if part not in rule.areas]
+    open_parts = [part for part in HELD_OUT if part not in config.areas]
     chosen = {part: picks[i :: len(open_parts)] for i, part in enumerate(open_parts)}
     buffer = 0 if paper else max(block_grid.side // 8, 1)
-    if rule.buffer is not None:
-        buffer = int(np.ceil(rule.buffer / patches[0].grid.pixel_width - 1e-6))
-    blocks: dict[str, list[Block]] = {part: [] for part in HELD_OUT}
+    if config.buffer is not None:
+        buffer = int(np.ceil(config.buffer / patches[0].grid.pixel_width - 1e-6))
+    blocks: dict[Part, list[Block]] = {part: [] for part in HELD_OUT}
     counts = {}
     for patch in patches:
         parts = _divide(
-            cache, patch, block_grid, chosen, rule, buffer, sites[patch.site].labels.slack
+            cache, patch, block_grid, chosen, config, buffer, sites[patch.site].labels.slack
         )
         for part in HELD_OUT:
             blocks[part] += block_grid.blocks(patch, part, parts[part])
-        if len(parts["centres"]):
-            counts[patch] = len(parts["centres"])
-    _check_parts({**blocks, "training": counts}, rule, start)
+        if len(parts[Part.CENTRES]):
+            counts[patch] = len(parts[Part.CENTRES])
+    _check_parts({**blocks, Part.TRAINING: counts}, config, start)
     validation, test = (
         [found[i] for i in generator.permutation(len(found))] for found in blocks.values()
     )
-    return BlockSplit(rule.kind, counts, validation, test, block_grid.side, buffer)
+    return BlockSplit(config.kind, counts, validation, test, block_grid.side, buffer)
 
 
-def footprints(
-    cache: Cache, sites: Sequence[Site], patches: Sequence[Patch], split: BlockSplit
-) -> tuple[Footprint, Footprint]:
-    """What was trained on, with the buffers, and what was calibrated on."""
-    calibrating = HELD_OUT[:1] if split.keeps_test_apart else HELD_OUT
-
-    def mask(patch: Patch, parts: Sequence[str], without: Sequence[str]) -> np.ndarray:
-        known = {part: np.isfinite(patch.load(cache, part)) for part in (*parts, *without)}
-        return np.any([known[p] for p in parts], 0) & ~np.any([known[p] for p in without], 0)
-
-    def footprint(parts: Sequence[str], without: Sequence[str] = ()) -> Footprint:
-        regions = []
-        for i, site in enumerate(sites):
-            masks = ((p.window, mask(p, parts, without)) for p in patches if p.site == i)
-            regions.append(Region.of(site.cube.grid, site.landscape, masks))
-        return Footprint(tuple(regions))
-
-    return footprint(["all"], HELD_OUT), footprint(calibrating)
-
-
-def _mark(
-    cache: Cache, patch: Patch, landscape: str, rule: SplitConfig, start: Spec | None
+def _mark_candidates(
+    cache: Cache, patch: Patch, landscape: str, config: SplitConfig, start: Spec | None
 ) -> None:
     """Store the labels that may be held out, and of those the ones that blocks may be drawn for."""
-    trained, spared = (
+    trained, held_out = (
         footprint.covers(patch.grid, landscape)
         for footprint in ((start.trained_on, start.calibrated_on) if start else [Footprint()] * 2)
     )
-    fresh = np.where(trained, np.nan, patch.load(cache, "all"))
-    drawn = rule.inside("test", patch.grid) | rule.inside("validation", patch.grid)
-    patch.save(cache, "fresh", fresh)
-    patch.save(cache, "new", np.where(drawn | spared, np.nan, fresh))
-    patch.save(cache, "spared", np.where(drawn | ~spared, np.nan, fresh))
+    unseen = np.where(trained, np.nan, patch.load(cache, Part.LABELS))
+    drawn = config.inside(Part.TEST, patch.grid) | config.inside(Part.VALIDATION, patch.grid)
+    patch.save(cache, Part.UNSEEN, unseen)
+    patch.save(cache, Part.NEW, np.where(drawn | held_out, np.nan, unseen))
+    patch.save(cache, Part.ONCE_HELD_OUT, np.where(drawn | ~held_out, np.nan, unseen))
 
 
 def _choose(
-    census: pd.DataFrame, among: int, rule: SplitConfig, generator: np.random.Generator
+    totals: pd.DataFrame, among: int, config: SplitConfig, generator: np.random.Generator
 ) -> list[int]:
-    """The rule's share of ``among`` blocks, spread over the labels' range."""
-    if census.empty:
+    """Choose the split's share of ``among`` blocks, spread over the labels' range."""
+    if totals.empty:
         return []
-    places = (census["sum"] / census["size"]).sort_values(kind="stable").index.to_numpy()
-    wanted = min(max(round(among / _ONE_IN[rule.kind]), 2), len(places))
-    if rule.kind == "random":
-        return list(generator.permutation(places)[:wanted])
-    return [generator.choice(some) for some in np.array_split(places, min(wanted, _MOST_HELD_OUT))]
+    numbers = (totals["sum"] / totals["size"]).sort_values(kind="stable").index.to_numpy()
+    wanted = min(max(round(among / _ONE_IN[config.kind]), 2), len(numbers))
+    if config.kind == "random":
+        return list(generator.permutation(numbers)[:wanted])
+    return [generator.choice(some) for some in np.array_split(numbers, min(wanted, _MOST_HELD_OUT))]
 
 
 def _divide(
     cache: Cache,
     patch: Patch,
     block_grid: BlockGrid,
-    chosen: Mapping[str, list[int]],
-    rule: SplitConfig,
+    chosen: Mapping[Part, list[int]],
+    config: SplitConfig,
     buffer: int,
     slack: float,
-) -> dict[str, np.ndarray]:
+) -> dict[Part, np.ndarray]:
     """Store and give the patch's parts, and the flat indices of its training labels."""
     from scipy.ndimage import maximum_filter
 
     margin = buffer + 1  # Held-out ground may lie just outside the patch.
     around, inner = patch.grid.padded(margin), (slice(margin, -margin),) * 2
-    places, labels = block_grid.places(around), patch.load(cache, "all")
-    test = rule.inside("test", around) | np.isin(places, chosen.get("test", []))
-    validation = rule.inside("validation", around) | np.isin(places, chosen.get("validation", []))
-    fresh = patch.load(cache, "fresh")
+    numbers, labels = block_grid.numbers(around), patch.load(cache, Part.LABELS)
+    test = config.inside(Part.TEST, around) | np.isin(numbers, chosen.get(Part.TEST, []))
+    validation = config.inside(Part.VALIDATION, around) | np.isin(
+        numbers, chosen.get(Part.VALIDATION, [])
+    )
+    unseen = patch.load(cache, Part.UNSEEN)
     allowed = ~maximum_filter(test | validation, 2 * buffer + 1)[inner]
     training = np.where(allowed, labels, np.nan)
-    spread = _spread(training, _SPREAD * slack / patch.grid.pixel_width)
+    spread = _spread_labels(training, _SPREAD * slack / patch.grid.pixel_width)
     parts = {
-        "test": np.where(test[inner], fresh, np.nan),
-        "validation": np.where((validation & ~test)[inner], fresh, np.nan),
-        "training": np.where(allowed & (patch.load(cache, "filled") > 0), spread, np.nan),
-        "centres": np.flatnonzero(np.isfinite(training)).astype(np.int32),
+        Part.TEST: np.where(test[inner], unseen, np.nan),
+        Part.VALIDATION: np.where((validation & ~test)[inner], unseen, np.nan),
+        Part.TRAINING: np.where(allowed & (patch.load(cache, Part.N_OBS) > 0), spread, np.nan),
+        Part.CENTRES: np.flatnonzero(np.isfinite(training)).astype(np.int32),
     }
     for part, values in parts.items():
         patch.save(cache, part, values)
     return parts
 
 
-def _spread(labels: np.ndarray, reach: float) -> np.ndarray:
-    """A label that may lie in any of several pixels trains each of them."""
+def _spread_labels(labels: np.ndarray, reach: float) -> np.ndarray:
+    """Copy each label to the pixels in which it may really lie, so that it trains each."""
     from scipy.ndimage import distance_transform_edt
 
     if reach < 1 or np.isnan(labels).all():
@@ -312,16 +223,87 @@ def _spread(labels: np.ndarray, reach: float) -> np.ndarray:
     return np.where(distance <= reach, labels[tuple(nearest)], np.nan)
 
 
-def _check_parts(parts: Mapping[str, Sized], rule: SplitConfig, start: Spec | None) -> None:
+def _check_parts(parts: Mapping[Part, Sized], config: SplitConfig, start: Spec | None) -> None:
     for part, found in parts.items():
-        if len(found) or (part, rule.kind) == ("training", "calibration"):
+        if len(found) or (part, config.kind) == (Part.TRAINING, "calibration"):
             continue
-        if rule.areas:
+        if config.areas:
             fix = "Check that the polygons of split= cover some of the labels, and not all."
         elif start and part in HELD_OUT:
             fix = "The model was trained on these labels. Pass a reference with other ground too."
-        elif rule.kind == "random":
-            fix = f"It takes at least three tiles of {_PAPERS_TILE} px. Use split='blocks'."
+        elif config.kind == "random":
+            fix = f"A random split needs at least three tiles of {_PAPERS_TILE} px. Use split='blocks'."
         else:
             fix = "Pass a larger reference, or a smaller buffer=."
         raise LabelError(f"No label is left for {part}. {fix}")
+
+
+class BlockGrid:
+    """Numbers the blocks of ``side`` pixels. CRSs whose patches overlap use the first one's."""
+
+    def __init__(self, patches: Sequence[Patch], side: int) -> None:
+        self.side = side
+        self._shared_systems = _shared_systems([patch.grid for patch in patches])
+
+    @classmethod
+    def fitted(cls, cache: Cache, patches: Sequence[Patch]) -> BlockGrid:
+        """Find the largest blocks of which the labels, dense or sparse, fill about 170."""
+        side = _SIDES[1]
+        for _ in range(3):
+            numbers = len(cls(patches, side).totals(cache, patches))
+            if numbers >= _BLOCKS_WANTED:
+                break
+            side = max(int(side * (numbers / _BLOCKS_WANTED) ** 0.5), _SIDES[0])
+        return cls(patches, side)
+
+    def numbers(self, grid: Grid) -> np.ndarray:
+        """Give the number of each pixel's block."""
+        own = _crs_of(grid)
+        (top, left), (height, width) = grid.corner, grid.shape
+        pixels: Any = np.ogrid[top : top + height, left : left + width]
+        if (shared := self._shared_systems[own]) != own:
+            x, y = transformer(own, shared).transform(*np.meshgrid(grid.x, grid.y))
+            pixels = np.floor(np.array([-y, x]) / grid.pixel_width + 0.25).astype(np.int64)
+        rows, columns = (axis // self.side % _COLUMNS for axis in pixels)
+        return (list(self._shared_systems).index(shared) * _COLUMNS + rows) * _COLUMNS + columns
+
+    def totals(
+        self, cache: Cache, patches: Sequence[Patch], part: Part = Part.LABELS
+    ) -> pd.DataFrame:
+        """Give for each block the ``size`` and the ``sum`` of its labels."""
+        tables = []
+        for patch in patches:
+            known = np.isfinite(labels := patch.load(cache, part))
+            groups = pd.Series(labels[known], dtype=float).groupby(self.numbers(patch.grid)[known])
+            tables.append(groups.agg(["size", "sum"]))
+        return pd.concat(tables).groupby(level=0).sum()
+
+    def blocks(self, patch: Patch, part: Part, labels: np.ndarray) -> Iterator[Block]:
+        rows, columns = np.nonzero(np.isfinite(labels))
+        pixels = pd.DataFrame({"row": rows, "column": columns})
+        edges = pixels.groupby(self.numbers(patch.grid)[rows, columns]).agg(["min", "max"])
+        for number, top, bottom, left, right in edges.itertuples(name=None):
+            yield Block(patch, part, (slice(top, bottom + 1), slice(left, right + 1)), number)
+
+
+def _shared_systems(grids: Sequence[Grid]) -> dict[str, str]:
+    """Give for each CRS the first one whose ground it shares, even through others."""
+    import shapely
+    from scipy.sparse.csgraph import connected_components
+
+    systems = list(dict.fromkeys(map(_crs_of, grids)))
+    if len(systems) == 1:
+        return {systems[0]: systems[0]}
+    ground: dict[str, list[Any]] = {system: [] for system in systems}
+    for grid in grids:
+        edges = transformer(_crs_of(grid), "EPSG:4326").transform_bounds(*grid.bounds)
+        ground[_crs_of(grid)].append(shapely.box(*edges))
+    shapes = np.array([shapely.union_all(boxes) for boxes in ground.values()])
+    meet = np.array([shapely.intersects(shape, shapes) for shape in shapes])
+    groups = connected_components(meet)[1].tolist()
+    return {own: systems[groups.index(group)] for own, group in zip(systems, groups, strict=True)}
+
+
+def _crs_of(grid: Grid) -> str:
+    assert grid.crs is not None
+    return grid.crs.srs

@@ -3,6 +3,7 @@
 BLAS packs both operands at every call, which is a large share of products this small, and
 has a thread pool of its own to keep in check.
 
+For int16 products, all rows and columns are scaled to the same length.
 No number can then pass 2¹⁵ and, by Cauchy and Schwarz, no sum 2³¹, whatever the imagery. The
 rounding is about a ten-thousandth of a typical number: a tenth of bfloat16's.
 """
@@ -58,7 +59,7 @@ def accumulate(
 
 
 def depths(packed: np.ndarray) -> np.ndarray:
-    """For each matrix, the number of rows after which all are zero."""
+    """Count the rows of each matrix after which all are zero."""
     return packed.shape[2] - np.flip(packed.any((1, 3)), 1).argmax(1)
 
 
@@ -73,7 +74,7 @@ def _finish(sums: Any, units: Any, out: np.ndarray, batch: int, row: int, n: int
 def matmul(
     left: np.ndarray, right: np.ndarray, depth: np.ndarray, units: Any, out: np.ndarray, rows: int
 ) -> None:
-    """``out = left @ right`` for the first ``rows`` rows, with ``right`` from `pack`.
+    """Compute ``out = left @ right`` for the first ``rows`` rows, with ``right`` from `pack`.
 
     For pairs of int16, ``units`` are those of the rows and of the columns; else None.
     """
@@ -103,7 +104,7 @@ def matmul(
 
 
 def quantise_columns(matrices: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """From (batch, k, n) to packed pairs of rows, and the value of one unit, (batch, n)."""
+    """Turn (batch, k, n) into packed pairs of rows, and give the value of one unit, (batch, n)."""
     units = (matrices.norm(dim=1) + _TINY) / _LENGTH
     whole = (matrices / units[:, None]).round().short()
     return pack(whole.mT.contiguous().view(torch.int32).mT), units.numpy()

@@ -16,13 +16,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from xchm.core.jit import kernel
+from xchm.core.windows import Window, window_shape
 from xchm.engines.cpu.log_table import Tables, make_tables, read_row
 from xchm.engines.cpu.matmul import ROWS, accumulate, pack
 from xchm.engines.cpu.simd import LANES, clip, exp, inlined, load, sqrt, store, zeros
 from xchm.engines.devices import one_thread, true_float32
-from xchm.networks.attention import LEAST_VARIANCE, LEAST_WEIGHT, SCORE_LIMIT, Attention
-from xchm.networks.inputs import Scaling
-from xchm.networks.registry import FEATURES
+from xchm.networks.attention import FEATURES, LEAST_VARIANCE, LEAST_WEIGHT, SCORE_LIMIT, Attention
+from xchm.networks.inputs import InputTile, Scaling
 
 # With the context's pixel on each side, a block is a whole number of `ROWS` wide, and three of
 # its rows of every date fit in the second-level cache.
@@ -32,10 +32,14 @@ Array = np.ndarray
 
 
 class AttentionEnsemble:
-    def __init__(self, networks: Sequence[Attention], scaling: Scaling) -> None:
+    """It runs in true float32 even with ``half``, because 16 bits would not be faster."""
+
+    def __init__(
+        self, networks: Sequence[Attention], scalings: Sequence[Scaling], half: bool
+    ) -> None:
         layout = torch.channels_last
         self.networks = [n.requires_grad_(False).to(memory_format=layout) for n in networks]
-        self.tables = make_tables(scaling)
+        self.tables = make_tables(scalings[0])
         # Each row of a kernel meets three pixels' bands, which lie side by side.
         kernels = [n.features.weight.permute(2, 3, 1, 0).flatten(1, 2) for n in networks]
         self.weights = (
@@ -43,20 +47,24 @@ class AttentionEnsemble:
             pack(torch.stack([n.scores.weight.flatten(1).T for n in networks])),
         )
 
-    def __call__(self, pixels: Array, days: Array, keep: tuple[slice, slice]) -> Array:
-        when = torch.tensor(days, dtype=torch.float32)
-        result = np.empty((len(self.networks), 2, *(s.stop - s.start for s in keep)), np.float32)
+    def __call__(self, tile: InputTile, keep: Window) -> Array:
+        when, outputs = (
+            torch.tensor(tile.days, dtype=torch.float32),
+            self.networks[0].output.out_channels,
+        )
+        result = np.empty((len(self.networks), outputs, *window_shape(keep)), np.float32)
         with one_thread(), true_float32():
             biases = [n.day_biases(when) for n in self.networks]
             terms = (torch.stack(biases).numpy(), *self.weights)
             memory = torch.empty(len(biases) * int(np.prod(np.add(_BLOCK, 2))) * 2 * FEATURES)
-            for rows, columns in product(*map(_blocks, keep, _BLOCK, pixels.shape[2:])):
+            for rows, columns in product(*map(_blocks, keep, _BLOCK, tile.shape)):
                 shape = len(biases), rows[1] - rows[0], columns[1] - columns[0], 2 * FEATURES
                 pooled = memory[: np.prod(shape)].view(shape)
                 top, left = max(rows[0] - 1, 0), max(columns[0] - 1, 0)
-                block = np.array(pixels[:, :, top : rows[1] + 1, left : columns[1] + 1], order="C")
+                block = tile[slice(top, rows[1] + 1), slice(left, columns[1] + 1)].optical
+                pixels, valid = (np.array(array, order="C") for array in block)
                 corner = rows[0] - top, columns[0] - left
-                _pool(block, corner, self.tables, terms, pooled.numpy())
+                _pool(pixels, valid, corner, self.tables, terms, pooled.numpy())
                 for member, network in enumerate(self.networks):
                     output = network.head(pooled[member, None].permute(0, 3, 1, 2))
                     result[member, :, rows[3], columns[3]] = output[0, :, rows[2], columns[2]]
@@ -64,7 +72,7 @@ class AttentionEnsemble:
 
 
 def _blocks(keep: slice, side: int, size: int) -> list[tuple[int, int, slice, slice]]:
-    """Each block's edges with its context, its own part of that, and its place in ``keep``."""
+    """List each block's edges with its context, its own part, and its place in ``keep``."""
     found = []
     for start in range(keep.start, keep.stop, side):
         stop, low = min(start + side, keep.stop), max(start - 1, 0)
@@ -81,6 +89,7 @@ def _silu(x: Any) -> Any:
 @kernel
 def _pool(
     pixels: Array,
+    valid: Array,
     corner: tuple[int, int],
     tables: Tables,
     terms: tuple[Array, Array, Array],
@@ -96,7 +105,7 @@ def _pool(
     sums = np.empty((3, ROWS, FEATURES), np.float32)
     for y in range(-2, height):
         for t in range(dates):
-            read_row(pixels[t], top + y + 1, left - 1, tables, rows[(y + 2) % 3, t])
+            read_row(pixels[t], valid[t], top + y + 1, left - 1, tables, rows[(y + 2) % 3, t])
         for member in range(members if y >= 0 else 0):
             for x in range(0, width, ROWS):
                 count = min(ROWS, width - x)
@@ -104,7 +113,7 @@ def _pool(
                 for t in range(dates):
                     seen = 0
                     for i in range(count):
-                        seen |= (pixels[t, 0, top + y, left + x + i] > 0) << i
+                        seen |= valid[t, top + y, left + x + i] << i
                     if not seen:
                         continue
                     for c in range(0, FEATURES, LANES):
@@ -148,7 +157,7 @@ def weight(score: Any) -> Any:
 
 @inlined
 def moments(total: Any, first: Any, second: Any) -> tuple[Any, Any]:
-    """The weighted mean and deviation, from the sums."""
+    """Turn the sums into the weighted mean and deviation."""
     share = 1.0 / (total + LEAST_WEIGHT)
     mean = first * share
     return mean, sqrt(clip(second * share - mean * mean, 0.0, np.inf) + LEAST_VARIANCE)
@@ -178,7 +187,7 @@ class _Pooling(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         d_features, d_scores = gradients[0].new_empty(2, *ctx.kept[0].shape)
-        _pool_back(
+        _pool_features_backward(
             *ctx.kept, gradients[0].contiguous().numpy(), d_features.numpy(), d_scores.numpy()
         )
         # Where the limit holds, a score has no effect.
@@ -206,7 +215,7 @@ def _pool_features(
 
 
 @kernel
-def _pool_back(
+def _pool_features_backward(
     features: Array,
     scores: Array,
     valid: Array,

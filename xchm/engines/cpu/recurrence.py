@@ -1,22 +1,18 @@
-"""The ConvLSTM's engines for one processor core. Each equals the reference network.
+"""The ConvLSTM on one processor core, by Winograd's convolution, for prediction and training.
 
-All sweep a date over the image in strips that fit in cache, so the image can be large and
-its halo a small share of it.
+Each date goes over the image in strips that fit in the cache. So the image can be large, and its
+halo a small share of it.
 """
 
 from __future__ import annotations
 
-import threading
-import time
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from xchm.core.jit import kernel
 from xchm.core.windows import Window, widen
@@ -24,99 +20,87 @@ from xchm.engines.cpu import winograd
 from xchm.engines.cpu.log_table import make_tables, read_image
 from xchm.engines.cpu.matmul import depths, matmul, pack, quantise_columns, quantise_row
 from xchm.engines.cpu.simd import HAS_INT16_PRODUCTS
-from xchm.engines.cpu.winograd import PATCH, STRIP, Array, update_rows
+from xchm.engines.cpu.winograd import PATCH, STRIP, Array
 from xchm.engines.devices import one_thread, true_float32
 from xchm.engines.folding import FoldedGates, borders
-from xchm.networks.convlstm import ConvLSTM
-from xchm.networks.inputs import Scaling
-from xchm.networks.registry import GATES, HIDDEN
+from xchm.networks.convlstm import GATES, HIDDEN, ConvLSTM
+from xchm.networks.inputs import InputTile, Scaling, is_reflectance, standardise
 
-Read = Callable[[int], tuple[Tensor, Tensor]]
 _HEAD_ROWS = 32
 
+# It gives one date's standardised image (channel, y, x), and where that is valid.
+ReadDate = Callable[[int], tuple[Tensor, Tensor]]
+# The value of one int16 unit in each row of a product's left side, and in each right column.
 Units = tuple[Array, Array]
 
-_STRIP_PIXELS = 2048
+_training_buffers: WeakKeyDictionary[ConvLSTM, _Buffers] = WeakKeyDictionary()
 
 
 class ConvLSTMEnsemble:
+    """Runs the members one after another. With ``half``, an x86 processor multiplies in int16."""
+
     def __init__(
-        self, networks: Sequence[ConvLSTM], scaling: Scaling, engine: type[Engine]
+        self, networks: Sequence[ConvLSTM], scalings: Sequence[Scaling], half: bool
     ) -> None:
-        self.members = [engine(network) for network in networks]
-        self.tables = make_tables(scaling)
+        engine = Int16Engine if half and HAS_INT16_PRODUCTS else WinogradEngine
+        self.members, self.scalings = [engine(network) for network in networks], scalings
+        self.tables = make_tables(scalings[0]) if is_reflectance(scalings) else None
 
-    def __call__(self, pixels: Array, days: Array, keep: Window) -> Array:
-        dates = [date for date in pixels if date[0].any()]
-        _, bands, height, width = pixels.shape
-        image = torch.empty(height, width, bands, dtype=torch.float32)
+    def __call__(self, tile: InputTile, keep: Window) -> Array:
+        dates = tile.observed_dates(self.scalings)
+        image = torch.empty(*tile.shape, len(self.scalings[0].mean), dtype=torch.float32)
 
-        def read(date: int) -> tuple[Tensor, Tensor]:
-            numbers = np.require(dates[date], requirements=["C", "W"])
-            read_image(numbers, self.tables, image.flatten(1).numpy())
-            return image.permute(2, 0, 1), torch.from_numpy(numbers[0] > 0)
+        def read(number: int) -> tuple[Tensor, Tensor]:
+            date = tile.on_dates(slice(dates[number], dates[number] + 1))
+            date = date.apply(lambda array: np.require(array, requirements=["C", "W"]))
+            if self.tables is None:
+                images, valid = standardise(date, self.scalings)
+                return images[0], valid[0]
+            pixels, mask = date.optical
+            read_image(pixels[0], mask[0], self.tables, image.flatten(1).numpy())
+            return image.permute(2, 0, 1), torch.from_numpy(mask[0])
 
-        shape = len(dates), height, width
+        shape = len(dates), *tile.shape
         with one_thread(), true_float32():
             return np.stack([member(read, shape, keep).numpy() for member in self.members])
 
 
-class Engine(ABC):
-    hidden_dtype = torch.float32
+class WinogradEngine:
+    """One member in true float32, with under a quarter of the reference's multiplications."""
 
     def __init__(self, network: ConvLSTM) -> None:
         self.network = network.requires_grad_(False)
         self.folded = FoldedGates(network)
-
-    def __call__(self, read: Read, shape: tuple[int, int, int], keep: Window) -> Tensor:
-        """Mean and log variance in ``keep``. ``read(date)`` gives an image and its mask."""
-        dates, height, width = shape
-        cell = torch.zeros(winograd.state_shape(1, height, width), dtype=torch.float32)
-        hidden, spare = torch.zeros(2, *cell.shape, dtype=self.hidden_dtype)
-        rows, columns = keep
-        for date in range(dates):
-            image, valid = read(date)
-            # Pixels further from the window can no longer affect it.
-            needed = widen(keep, dates - date, (height, width))[0]
-            self._advance(image[None], valid[None].numpy(), needed, (hidden, spare, cell))
-            hidden, spare = spare, hidden
-        del hidden, spare
-        around = cell[:, rows.start : rows.stop + 2, columns.start : columns.stop + 2]
-        # In strips, as the convolution copies its input twice.
-        tops = range(0, around.shape[1] - 2, _HEAD_ROWS)
-        strips = (around[:, top : top + _HEAD_ROWS + 2].permute(0, 3, 1, 2) for top in tops)
-        return torch.cat([self.network.read_out(strip)[0, :, 1:-1, 1:-1] for strip in strips], 1)
-
-    @abstractmethod
-    def _advance(
-        self, image: Tensor, valid: Array, needed: Window, state: tuple[Tensor, ...]
-    ) -> None:
-        """Update the cell state in place, and write the next hidden state to the spare."""
-
-
-class WinogradEngine(Engine):
-    """True float32, with under a quarter of the reference's multiplications."""
-
-    def __init__(self, network: ConvLSTM) -> None:
-        super().__init__(network)
         spectra = winograd.weight_spectra(self.folded)
         self.channels, self.weights = spectra.shape[1], self._pack(spectra)
         self.depths = depths(self.weights)
 
-    def _pack(self, spectra: Tensor) -> Array:
-        return pack(spectra)
+    def __call__(self, read: ReadDate, shape: tuple[int, int, int], keep: Window) -> Tensor:
+        """Give the outputs in ``keep``, for a series of ``shape`` (date, y, x)."""
+        dates, height, width = shape
+        cell = torch.zeros(winograd.state_shape(1, height, width), dtype=torch.float32)
+        hidden, spare = torch.zeros(2, *cell.shape, dtype=torch.float32)
+        for date in range(dates):
+            image, valid = read(date)
+            # Pixels further from the window can no longer affect it.
+            needed, _ = widen(keep, dates - date, (height, width))
+            self._forward(image[None], valid[None].numpy(), needed, (hidden, spare, cell))
+            hidden, spare = spare, hidden
+        del hidden, spare
+        rows, columns = keep
+        around = cell[:, rows.start : rows.stop + 2, columns.start : columns.stop + 2]
+        # The head runs in strips, as its convolution copies its input twice.
+        tops = range(0, around.shape[1] - 2, _HEAD_ROWS)
+        strips = (around[:, top : top + _HEAD_ROWS + 2].permute(0, 3, 1, 2) for top in tops)
+        return torch.cat([self.network.read_out(strip)[0, :, 1:-1, 1:-1] for strip in strips], 1)
 
-    def _work(self) -> tuple[Array, Array, Units | None]:
-        """Room for spectra, for the products' left side, and for that side's units."""
-        spectra = _aligned(winograd.spectrum_shape(STRIP, self.channels))
-        return spectra, spectra, None
-
-    def _advance(
+    def _forward(
         self, image: Tensor, valid: Array, needed: Window, state: tuple[Tensor, ...]
     ) -> None:
+        """Update the cell state in place, and write the next hidden state to the spare."""
         hidden, spare, cell = (part.numpy() for part in state)
         rows, columns = (slice(axis.start - axis.start % PATCH, axis.stop) for axis in needed)
-        edges = self.folded.ring.edges(*borders(image)).numpy()
+        edges = self.folded.correction.edges(*borders(image)).numpy()
         _forward_date(
             winograd.pad_images(image).numpy(),
             winograd.skip_empty(winograd.patches_in(1, rows, columns), valid, hidden, spare),
@@ -124,8 +108,16 @@ class WinogradEngine(Engine):
             valid,
             ((hidden, cell), (spare, cell)),
             _aligned(winograd.spectrum_shape(STRIP, GATES)),
-            *self._work(),
+            *self._workspace(),
         )
+
+    def _pack(self, spectra: Tensor) -> Array:
+        return pack(spectra)
+
+    def _workspace(self) -> tuple[Array, Array, Units | None]:
+        """Make room for spectra, for the products' left side, and for that side's units."""
+        spectra = _aligned(winograd.spectrum_shape(STRIP, self.channels))
+        return spectra, spectra, None
 
 
 class Int16Engine(WinogradEngine):
@@ -135,14 +127,14 @@ class Int16Engine(WinogradEngine):
         packed, self.units = quantise_columns(spectra)
         return packed
 
-    def _work(self) -> tuple[Array, Array, Units | None]:
-        pairs = _aligned(winograd.spectrum_shape(STRIP, self.channels), torch.int16).view(np.int32)
-        units = _aligned(pairs.shape[:2]), self.units
-        return _aligned(winograd.spectrum_shape(1, self.channels)), pairs, units
+    def _workspace(self) -> tuple[Array, Array, Units | None]:
+        left = _aligned(winograd.spectrum_shape(STRIP, self.channels), torch.int16).view(np.int32)
+        units = _aligned(left.shape[:2]), self.units
+        return _aligned(winograd.spectrum_shape(1, self.channels)), left, units
 
 
 def _aligned(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Array:
-    """PyTorch, unlike NumPy, aligns its memory to cache lines."""
+    """Allocate through PyTorch, which, unlike NumPy, aligns its memory to cache lines."""
     return torch.empty(shape, dtype=dtype).numpy()
 
 
@@ -172,113 +164,28 @@ def _forward_date(
         winograd.output_transform(products, bias, strip, valid, edges, state, gates)
 
 
-class BFloat16Engine(Engine):
-    """oneDNN's convolutions in bfloat16; the gates and the cell state stay in float32.
+def winograd_forward(network: ConvLSTM, images: Tensor, valid: Tensor, days: Tensor) -> Tensor:
+    """Give what the network gives, with the same gradients for its weights.
 
-    Without the instructions it rounds at the same places but multiplies in float32, so that
-    `fit` can measure on any machine what a model tolerates.
+    A network keeps its buffers from call to call, so each backward pass must come before its next
+    call.
     """
-
-    hidden_dtype = torch.bfloat16
-
-    def __init__(self, network: ConvLSTM) -> None:
-        super().__init__(network)
-        self.arithmetic = torch.bfloat16 if has_bfloat16() else torch.float32
-        self.kernels = [
-            weight.bfloat16().to(self.arithmetic).contiguous(memory_format=torch.channels_last)
-            for weight in (self.folded.kernel, self.folded.recurrent)
-        ]
-
-    def _advance(
-        self, image: Tensor, valid: Array, needed: Window, state: tuple[Tensor, ...]
-    ) -> None:
-        hidden, spare, cell = state
-        width = image.shape[3]
-        padded = F.pad(image.bfloat16().permute(0, 2, 3, 1), (0, 0, 2, 2, 2, 2)).contiguous()
-        bias, edges = self.folded.bias.numpy(), self.folded.ring.edges(*borders(image)).numpy()
-        before, after = (_bits(hidden), cell.numpy()), (_bits(spare), cell.numpy())
-        step = max(_STRIP_PIXELS // width, 1)
-        for top in range(needed[0].start, needed[0].stop, step):
-            bottom = min(top + step, needed[0].stop)
-            terms = (
-                self._convolve(padded[:, top : bottom + 4], self.kernels[0]),
-                self._convolve(hidden[:, top : bottom + 2, : width + 2], self.kernels[1]),
-            )
-            update_rows(terms, bias, top, valid, edges, before, after)
-
-    def _convolve(self, strip: Tensor, weight: Tensor) -> Array:
-        result = F.conv2d(strip.permute(0, 3, 1, 2).to(self.arithmetic), weight)
-        return _bits(result.bfloat16()[0].permute(1, 2, 0).contiguous())
+    folded, buffers = FoldedGates(network), _training_buffers.setdefault(network, _Buffers())
+    images, valid = images.transpose(0, 1), valid.transpose(0, 1).contiguous()
+    edges = folded.correction.edges(*borders(images.flatten(0, 1))).unflatten(0, images.shape[:2])
+    weights = winograd.weight_spectra(folded)
+    cell = _WinogradRecurrence.apply(weights, folded.bias, edges, images, valid.numpy(), buffers)
+    return network.read_out(cell)
 
 
-def _bits(values: Tensor) -> Array:
-    return values.view(torch.uint16).numpy()
+class _Buffers(dict[str, Tensor]):
+    """Arrays that are used again. Fresh memory costs a page fault every 4 kB, which is slow."""
 
-
-def has_bfloat16() -> bool:
-    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-
-
-ROUNDING_ENGINES: list[type[Engine]] = [BFloat16Engine, *[Int16Engine] * HAS_INT16_PRODUCTS]
-_racing = threading.Lock()
-
-
-def fastest_engine(bands: int) -> type[Engine]:
-    """The faster engine here, by a short race once a process.
-
-    bfloat16 is anything from slower than float32 (emulated on AVX-512) to many times faster
-    (AMX), while Winograd's saving is fixed, so no instruction flag names the winner.
-    """
-    steady = Int16Engine if HAS_INT16_PRODUCTS else WinogradEngine
-    if not has_bfloat16():
-        return steady
-    with _racing:
-        return _race(bands, steady)
-
-
-@cache
-def _race(bands: int, steady: type[Engine]) -> type[Engine]:
-    shape = _, height, width = 4, 32, 256
-    image = torch.ones(bands, height, width, dtype=torch.float32)
-    date = image, image[0] > 0
-    network = ConvLSTM.from_seed(bands, 0)
-
-    def seconds(kind: type[Engine]) -> float:
-        engine, laps = kind(network), []
-        for _ in range(3):
-            start = time.perf_counter()
-            engine(lambda _: date, shape, (slice(0, height), slice(0, width)))
-            laps.append(time.perf_counter() - start)
-        return min(laps)
-
-    kinds: list[type[Engine]] = [steady, BFloat16Engine]
-    return min(kinds, key=seconds)
-
-
-class WinogradForward:
-    """Gives what ``network(images, valid)`` gives, with the same gradients for its weights.
-
-    It keeps its buffers from call to call, so each backward pass must come before the next call.
-    """
-
-    def __init__(self, network: ConvLSTM) -> None:
-        self.network = network
-        self._buffers: dict[str, Tensor] = {}
-
-    def __call__(self, images: Tensor, valid: Tensor, days: Tensor | None = None) -> Tensor:
-        folded = FoldedGates(self.network)
-        images, valid = images.transpose(0, 1), valid.transpose(0, 1).contiguous()
-        edges = folded.ring.edges(*borders(images.flatten(0, 1))).unflatten(0, images.shape[:2])
-        weights = winograd.weight_spectra(folded)
-        cell = _WinogradRecurrence.apply(weights, folded.bias, edges, images, valid.numpy(), self)
-        return self.network.read_out(cell)
-
-    def buffer(self, name: str, *shape: int) -> np.ndarray:
-        """Fresh memory costs a page fault every 4 kB, which is dearer than the gates."""
+    def array(self, name: str, *shape: int) -> Array:
         size = int(np.prod(shape))
-        if name not in self._buffers or len(self._buffers[name]) < size:
-            self._buffers[name] = torch.empty(size, dtype=torch.float32)
-        return self._buffers[name][:size].view(shape).numpy()
+        if name not in self or len(self[name]) < size:
+            self[name] = torch.empty(size, dtype=torch.float32)
+        return self[name][:size].view(shape).numpy()
 
 
 def _strips(patches: np.ndarray) -> list[slice]:
@@ -294,21 +201,21 @@ class _WinogradRecurrence(torch.autograd.Function):
         edges: Tensor,
         images: Tensor,
         valid: np.ndarray,
-        trainer: WinogradForward,
+        buffers: _Buffers,
     ) -> Tensor:
         dates, batch, height, width = valid.shape
         patches = winograd.patches_in(batch, slice(0, height), slice(0, width))
         strips = _strips(patches)
         shape = winograd.state_shape(batch, height, width)
         hidden, cells = (
-            trainer.buffer("hidden", 2, *shape),
-            trainer.buffer("cells", dates + 1, *shape),
+            buffers.array("hidden", 2, *shape),
+            buffers.array("cells", dates + 1, *shape),
         )
         hidden[:] = cells[0] = 0
         spectrum = winograd.spectrum_shape(STRIP, weights.shape[1])
-        spectra = trainer.buffer("spectra", dates, len(strips), *spectrum)
-        products = trainer.buffer("products", *winograd.spectrum_shape(STRIP, GATES))
-        activations = trainer.buffer("activations", dates, len(patches), PATCH * PATCH, GATES)
+        spectra = buffers.array("spectra", dates, len(strips), *spectrum)
+        products = buffers.array("products", *winograd.spectrum_shape(STRIP, GATES))
+        activations = buffers.array("activations", dates, len(patches), PATCH * PATCH, GATES)
         packed, padded = pack(weights), winograd.pad_images(images).numpy()
         depth = depths(packed)
         offsets, ring = bias.detach().numpy(), edges.detach().numpy()
@@ -321,7 +228,7 @@ class _WinogradRecurrence(torch.autograd.Function):
                 kept = activations[t, strip]
                 winograd.output_transform(products, offsets, some, valid[t], ring[t], state, kept)
         ctx.kept = weights.detach(), edges.shape, valid, patches, cells, spectra, activations
-        ctx.trainer = trainer
+        ctx.buffers = buffers
         return torch.tensor(cells[-1, :, 1 : height + 1, 1 : width + 1]).permute(0, 3, 1, 2)
 
     @staticmethod
@@ -332,8 +239,8 @@ class _WinogradRecurrence(torch.autograd.Function):
         d_cell[:, 1 : height + 1, 1 : width + 1] = gradients[0].permute(0, 2, 3, 1).numpy()
         d_weights, d_bias = torch.zeros_like(weights), weights.new_zeros(GATES)
         d_edges = np.zeros(edges_shape, np.float32)
-        d_products = ctx.trainer.buffer("products", *winograd.spectrum_shape(STRIP, GATES))
-        d_spectrum = ctx.trainer.buffer("d_spectrum", *winograd.spectrum_shape(STRIP, HIDDEN))
+        d_products = ctx.buffers.array("products", *winograd.spectrum_shape(STRIP, GATES))
+        d_spectrum = ctx.buffers.array("d_spectrum", *winograd.spectrum_shape(STRIP, HIDDEN))
         recurrent = pack(weights[:, :HIDDEN].mT)
         depth = depths(recurrent)
         for t in reversed(range(dates)):

@@ -4,7 +4,8 @@ Numba's automatic vectoriser gives up on loops with dozens of loads and stores, 
 a Winograd transform is. With this type the kernels say what is a vector, and LLVM picks the
 instructions. `load` and `store` check no bounds: callers pad their arrays.
 
-A vector then carries two int16 a lane, or one int32 sum, in the bits of its floats.
+An x86 processor multiplies pairs of int16 at up to twice the rate of float32. For those products,
+each lane of a vector carries two int16, or one int32 sum, in the bits of its float.
 """
 
 from __future__ import annotations
@@ -80,34 +81,25 @@ def _broadcast(context: Any, builder: Any, value: Any, kind: Any) -> Any:
 
 @intrinsic
 def load(_: Any, array: Any, index: Any) -> Any:
-    """The `LANES` values from ``array[index]`` on.
-
-    A uint16 array holds bfloat16. An int32 array's bits come as they are, for `pairs`.
-    """
+    """Load `LANES` values from ``array[index]`` on. An int32 array's bits come as they are."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         address, stored = _vector_address(context, builder, signature, args)
-        value = builder.load(address, typ=stored, align=2)
-        if stored is _FLOATS:
-            return value
-        return builder.bitcast(builder.shl(builder.zext(value, _WORDS), _WORDS(16)), _FLOATS)
+        return builder.load(address, typ=stored, align=2)
 
     return vector(array, index), generate
 
 
 @intrinsic
 def store(_: Any, array: Any, index: Any, value: Any) -> Any:
-    """The inverse of `load`. It rounds to the nearest bfloat16, or to an int16, which must fit."""
+    """Store a vector from ``array[index]`` on. For int16 it is rounded, and must fit."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address, stored = _vector_address(context, builder, signature, args)
+        address, _ = _vector_address(context, builder, signature, args)
         result = _broadcast(context, builder, args[2], value)
         if array.dtype == types.int16:  # A sum this large keeps a whole number in its low bits.
             result = builder.fadd(result, _FLOATS(1.5 * 2**23), flags=["contract"])
             result = builder.trunc(builder.bitcast(result, _WORDS), _HALVES)
-        elif stored is _HALVES:
-            rounded = builder.add(builder.bitcast(result, _WORDS), _WORDS(0x8000))
-            result = builder.trunc(builder.lshr(rounded, _WORDS(16)), _HALVES)
         builder.store(result, address, align=2)
 
     return types.void(array, index, value), generate
@@ -115,7 +107,7 @@ def store(_: Any, array: Any, index: Any, value: Any) -> Any:
 
 @intrinsic
 def repeat(_: Any, array: Any, index: Any) -> Any:
-    """``array[index]`` in every lane."""
+    """Put ``array[index]`` in every lane."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         address = _address(context, builder, signature, args)
@@ -185,7 +177,7 @@ _ROUNDER = 1.5 * 2**23 + 127  # A sum with this keeps only a whole number, with 
 
 @inlined
 def exp(x: Any) -> Any:
-    """Right to 3e-7 of itself times (1 + |x|), up to ±80."""
+    """Approximate to a relative error of 3e-7 times (1 + |x|), up to ±80."""
     power = clip(x, -80.0, 80.0) * 1.4426950408889634
     whole = power + _ROUNDER
     f = power - (whole - _ROUNDER)
@@ -200,7 +192,7 @@ def zeros(_: Any) -> Any:
 
 @intrinsic
 def total(_: Any, value: Any) -> Any:
-    """The sum of the lanes."""
+    """Add up the lanes."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind = ir.FunctionType(ir.FloatType(), [ir.FloatType(), _FLOATS])
@@ -232,7 +224,7 @@ def _products(builder: Any, a: Any, b: Any) -> Any:
 
 @intrinsic
 def add_product(_: Any, sums: Any, a: Any, b: Any, source: Any) -> Any:
-    """``sums + a * b``, in pairs if the array that they were loaded from is of int32."""
+    """Give ``sums + a * b``, of int16 pairs if they were loaded from an array of int32."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if source.dtype == types.float32:

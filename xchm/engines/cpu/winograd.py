@@ -1,6 +1,6 @@
 """One date of the folded ConvLSTM by Winograd's F(4×4, 3×3), forward and backward.
 
-A 4×4 patch of outputs takes 36 products a channel pair, where a direct convolution takes 144
+A 4×4 patch of outputs takes 36 products per pair of channels, where a direct convolution takes 144
 (Lavin and Gray 2016, doi:10.1109/CVPR.2016.435). The folded 5×5 kernel joins in as a 3×3
 kernel on four shifted copies of the bands, so that one matrix product serves both.
 
@@ -22,7 +22,7 @@ from torch.nn import functional as F
 from xchm.core.jit import kernel
 from xchm.engines.cpu.simd import LANES, clip, inlined, load, store
 from xchm.engines.folding import FoldedGates
-from xchm.networks.registry import GATES, HIDDEN
+from xchm.networks.convlstm import GATES, HIDDEN
 
 PATCH = 4
 POINTS = 36
@@ -36,7 +36,7 @@ Pixel = tuple[int, int, int]
 
 
 def weight_spectra(folded: FoldedGates) -> Tensor:
-    """(36, hidden + 4 × bands, gate)."""
+    """Transform the kernels into (36, hidden + 4 × bands, gate)."""
     # Taps 0-2 read the bands as they are, and taps 3-4 a copy shifted by two.
     taps = [0, 1, 2, 5, 3, 4]
     spread = F.pad(folded.kernel, (0, 1, 0, 1))[:, :, taps][:, :, :, taps]
@@ -52,7 +52,7 @@ def patches_in(images: int, rows: slice, columns: slice) -> Array:
 
 @kernel
 def skip_empty(patches: Array, valid: Array, hidden: Array, spare: Array) -> Array:
-    """The patches with an observation. The others' hidden state moves on as it is."""
+    """Keep the patches with an observation. The others' hidden state moves on as it is."""
     kept, count = np.empty_like(patches), 0
     for p in range(len(patches)):
         n, y, x = patches[p, 0], patches[p, 1], patches[p, 2]
@@ -72,7 +72,7 @@ def skip_empty(patches: Array, valid: Array, hidden: Array, spare: Array) -> Arr
 
 
 def pad_images(images: Tensor) -> Tensor:
-    """(..., band, y, x) to channels last, padded for the kernel and to whole patches."""
+    """Turn (..., band, y, x) channels last, and pad it for the kernel and to whole patches."""
     bands, height, width = images.shape[-3:]
     # A vector read from the last pixel runs on into the spare columns.
     spare = -(-LANES // bands)
@@ -85,7 +85,7 @@ def state_shape(images: int, height: int, width: int) -> tuple[int, int, int, in
 
 
 def spectrum_shape(patches: int, channels: int) -> tuple[int, int, int]:
-    """Leaves room for a vector's overrun, and keeps rows off the same cache sets."""
+    """Leave room for a vector's overrun, and keep rows off the same cache sets."""
     return POINTS, patches + 1, channels + -channels % 16 + LANES
 
 
@@ -164,7 +164,7 @@ def _output_patch(products: Array, p: int, bias: Array, work: Array, gates: Arra
 
 @kernel
 def input_transform(image: Array, hidden: Array, patches: Array, spectra: Array) -> None:
-    """The spectra of the hidden state and of the four shifted copies of the bands."""
+    """Transform the hidden state and the four shifted copies of the bands."""
     work = np.empty((POINTS, 1, LANES), np.float32)
     bands = image.shape[3]
     for p in range(len(patches)):
@@ -172,8 +172,9 @@ def input_transform(image: Array, hidden: Array, patches: Array, spectra: Array)
         for c in range(0, HIDDEN, LANES):
             _input_patch(hidden, (n, y, x, c), work, spectra, p, c)
         for shift in range(4):  # Each copy overwrites the lanes that the last one overran.
-            at = (n, y + 2 * (shift // 2), x + 2 * (shift % 2), 0)
-            _input_patch(image, at, work, spectra, p, HIDDEN + shift * bands)
+            for c in range(0, bands, LANES):
+                at = (n, y + 2 * (shift // 2), x + 2 * (shift % 2), c)
+                _input_patch(image, at, work, spectra, p, HIDDEN + shift * bands + c)
 
 
 @kernel
@@ -207,7 +208,7 @@ def output_transform_backward(
     d_state: tuple[Array, Array],
     d_products: Array,
 ) -> None:
-    """The gradient of `output_transform`. It uses up ``activations``."""
+    """Differentiate `output_transform`. This uses up ``activations``."""
     work = np.zeros((POINTS, 1, LANES), np.float32)
     for p in range(len(patches)):
         gates = activations[p]
@@ -250,7 +251,7 @@ def input_transform_backward(d_spectra: Array, patches: Array, d_hidden: Array) 
 
 @inlined
 def tanh(x: Any) -> Any:
-    """Lambert's continued fraction, cut where it reaches 1; the error is under 1e-5."""
+    """Use Lambert's continued fraction, cut where it reaches 1. The error is under 1e-5."""
     x = clip(x, -6.297, 6.297)
     s = x * x
     above = (((s + 990.0) * s + 135135.0) * s + 4729725.0) * s + 34459425.0
@@ -265,7 +266,7 @@ def sigmoid(x: Any) -> Any:
 
 @inlined
 def edge_index(side: int, y: int, x: int, height: int, width: int) -> int:
-    """The pixel's place in `Ring.edges` for one of the four sides, or -1."""
+    """Give the pixel's place in `EdgeCorrection.edges` for one of the four sides, or -1."""
     if side < 2:
         return side * width + x if y == side * (height - 1) else -1
     return 2 * width + (side - 2) * height + y if x == (side - 2) * (width - 1) else -1
@@ -345,23 +346,3 @@ def differentiate_pixel(
         if edge >= 0:
             for c in range(0, GATES, LANES):
                 store(d_edges, (n, edge, c), 0.0 - load(gates, (row, c)))
-
-
-@kernel
-def update_rows(
-    terms: tuple[Array, Array],
-    bias: Array,
-    top: int,
-    valid: Array,
-    edges: Array,
-    before: tuple[Array, Array],
-    after: tuple[Array, Array],
-) -> None:
-    """Advance the rows from ``top`` on, given their two convolutions as (y, x, gate)."""
-    gates = np.empty((1, GATES), np.float32)
-    for y in range(terms[0].shape[0]):
-        for x in range(terms[0].shape[1]):
-            for c in range(0, GATES, LANES):
-                total = load(terms[0], (y, x, c)) + load(terms[1], (y, x, c))
-                store(gates, (0, c), total + load(bias, (c,)))
-            update_pixel(gates, 0, (0, top + y, x), valid, edges, before, after)

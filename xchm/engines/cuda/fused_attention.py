@@ -17,49 +17,48 @@ from xchm.engines.cuda.im2col import (
     pitch_and_plane,
     row_taps,
 )
-from xchm.networks.attention import SCORE_LIMIT, Attention
-from xchm.networks.inputs import Scaling
-from xchm.networks.registry import FEATURES
+from xchm.networks.attention import FEATURES, SCORE_LIMIT, Attention
+from xchm.networks.inputs import InputTile, Scaling
 
 _BLOCK = 8, 8
 
 
 class FusedAttention:
     def __init__(
-        self, networks: Sequence[Attention], scaling: Scaling, device: torch.device
+        self, networks: Sequence[Attention], scalings: Sequence[Scaling], device: torch.device
     ) -> None:
         self.networks = [network.requires_grad_(False).to(device) for network in networks]
-        self.lines = Im2Col(
+        self.scalings, scaling = scalings, scalings[0][:2]
+        self.im2col = Im2Col(
             row_taps(len(scaling[0]), 1), LINE, torch.tensor(scaling, device=device)
         )
         kernels = [network.features.weight for network in self.networks]
-        rows = [self.lines.weights(kernel, row) for kernel in kernels for row in (-1, 0, 1)]
+        rows = [self.im2col.weights(kernel, row) for kernel in kernels for row in (-1, 0, 1)]
         self.kernels = torch.stack(rows).half()
         self.scorers = torch.stack([n.scores.weight.flatten(1) for n in self.networks]).half()
 
     def bytes_needed(self, dates: int, height: int, width: int) -> int:
         return (dates * LINE * 2 + (len(self.networks) + 4) * 3 * FEATURES * 4) * height * width
 
-    def __call__(self, pixels: Tensor, days: Tensor, keep: Window) -> Tensor:
-        (dates, bands, height, width), members = pixels.shape, len(self.networks)
-        biases = torch.stack([network.day_biases(days) for network in self.networks])
+    def __call__(self, tile: InputTile, keep: Window) -> Tensor:
+        pixels, valid = tile.optical.values, tile.optical.valid.view(torch.int8)
+        (dates, height, width), members = valid.shape, len(self.networks)
+        biases = torch.stack([network.day_biases(tile.days) for network in self.networks])
         sums = biases.new_empty(members, height, width, 3 * FEATURES)
         (rows, columns), inner = widen(keep, 1, (height, width))
         _pool[(count_blocks(rows, columns, _BLOCK) * members,)](
-            self.lines(pixels), pixels, self.kernels, self.scorers, biases.contiguous(), sums,
-            members, dates, bands, height, width, rows.start, columns.start, columns.stop,
+            self.im2col(pixels, valid), valid, self.kernels, self.scorers, biases.contiguous(), sums,
+            members, dates, height, width, rows.start, columns.start, columns.stop,
             *_BLOCK, LINE, FEATURES, SCORE_LIMIT, num_stages=2, enable_fp_fusion=True,
         )  # fmt: skip
         pairs = zip(self.networks, sums[:, None, rows, columns].movedim(-1, 2), strict=True)
         return torch.cat([network.read_out(summary) for network, summary in pairs])[:, :, *inner]
 
 
-@triton.jit(
-    do_not_specialize=["members", "dates", "bands", "height", "width", "top", "left", "right"]
-)
+@triton.jit(do_not_specialize=["members", "dates", "height", "width", "top", "left", "right"])
 def _pool(
-    lines, pixels, kernels, scorers, biases, sums,
-    members, dates, bands, height, width, top, left, right,
+    lines, valid, kernels, scorers, biases, sums,
+    members, dates, height, width, top, left, right,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, LINE: tl.constexpr, FEATURES: tl.constexpr,
     LIMIT: tl.constexpr,
 ):  # fmt: skip
@@ -84,7 +83,7 @@ def _pool(
         features += tl.load(biases + (member * dates + date) * FEATURES + c)[None, :]
         features *= tl.sigmoid(features)
         scores = tl.dot(features.to(tl.float16), scorer)
-        seen = tl.load(pixels + date * bands * area + (y * width + x))[:, None] > 0
+        seen = tl.load(valid + date * area + (y * width + x))[:, None] > 0
         weights = tl.where(seen, tl.exp(tl.clamp(scores, -LIMIT, LIMIT)), 0.0)
         total += weights
         first += weights * features

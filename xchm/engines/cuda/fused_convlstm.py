@@ -1,4 +1,4 @@
-"""The ConvLSTM ensemble in float16, with a float32 cell state: one launch a date.
+"""The ConvLSTM ensemble in float16, with a float32 cell state: one launch per date.
 
 Products are in bfloat16, whose range spares gradients any scaling. Weights, sums and the cell
 state stay in float32.
@@ -18,9 +18,8 @@ from xchm.core.windows import Window, widen
 from xchm.engines.cuda.fused_gates import SPILL, backward_step, forward_step
 from xchm.engines.cuda.im2col import LINE, Im2Col, count_blocks, pad, padded_shape, row_taps, unpad
 from xchm.engines.folding import EdgeCorrection, FoldedGates, borders
-from xchm.networks.convlstm import ConvLSTM
-from xchm.networks.inputs import Scaling, standardise
-from xchm.networks.registry import GATES, HIDDEN
+from xchm.networks.convlstm import GATES, HIDDEN, ConvLSTM
+from xchm.networks.inputs import InputTile, Observations, Scaling, scalings_on, standardise
 
 _ROWS = range(-2, 3)
 
@@ -43,23 +42,24 @@ TILING = Tiling((8, 16), 32, 4, 3)
 
 class FusedConvLSTM:
     def __init__(
-        self, networks: Sequence[ConvLSTM], scaling: Scaling, device: torch.device
+        self, networks: Sequence[ConvLSTM], scalings: Sequence[Scaling], device: torch.device
     ) -> None:
         self.networks = [network.requires_grad_(False).to(device) for network in networks]
-        self.scaling, self.tiling = torch.tensor(scaling, device=device), TILING
+        self.scalings, self.tiling = scalings_on(device, scalings), TILING
+        scaling = torch.tensor(scalings[0][:2], device=device)
         folds = [FoldedGates(network) for network in self.networks]
         taps = row_taps(len(scaling[0]), 2)
-        self.lines = Im2Col(taps[:LINE], LINE, self.scaling)
+        self.im2col = Im2Col(taps[:LINE], LINE, scaling)
         self.weights = torch.stack([self._taps(fold) for fold in folds]).half()
         self.bias = torch.stack([fold.bias for fold in folds])
-        self.ring = EdgeCorrection.joined([fold.ring for fold in folds])
+        self.correction = EdgeCorrection.joined([fold.correction for fold in folds])
         self.spill = self.spill_weights = None
         if spilt := [(band, y, x) for y, (band, _, x) in product(_ROWS, taps[LINE:])]:
-            self.spill = Im2Col(spilt, SPILL.value, self.scaling)
+            self.spill = Im2Col(spilt, SPILL.value, scaling)
             self.spill_weights = torch.stack([self.spill.weights(f.kernel) for f in folds]).half()
 
     def _taps(self, fold: FoldedGates) -> Tensor:
-        rows = [self.lines.weights(fold.kernel, row) for row in _ROWS]
+        rows = [self.im2col.weights(fold.kernel, row) for row in _ROWS]
         return torch.stack([*fold.recurrent.flatten(2).unbind(2), *rows])
 
     def bytes_needed(self, dates: int, height: int, width: int) -> int:
@@ -67,23 +67,29 @@ class FusedConvLSTM:
         state, lines = members * HIDDEN * (2 + 2 + 4), dates * (LINE + SPILL.value) * 2
         return (state + lines) * height * width + 8 * dates * members * GATES * (height + width)
 
-    def __call__(self, pixels: Tensor, days: Tensor, keep: Window) -> Tensor:
-        cells = unpad(self._last_cells(pixels, keep))
-        around, inner = widen(keep, 1, pixels.shape[2:])
+    def __call__(self, tile: InputTile, keep: Window) -> Tensor:
+        cells = unpad(self._last_cells(tile, keep))
+        around, inner = widen(keep, 1, tile.shape)
         pairs = zip(self.networks, cells[:, None, :, *around], strict=True)
         return torch.cat([network.read_out(cell) for network, cell in pairs])[:, :, *inner]
 
-    def _last_cells(self, pixels: Tensor, keep: Window) -> Tensor:
-        (dates, _, height, width), members = pixels.shape, len(self.networks)
+    def _last_cells(self, tile: InputTile, keep: Window) -> Tensor:
+        pixels, masks = tile.optical.values, tile.optical.valid.view(torch.int8)
+        (dates, height, width), members = masks.shape, len(self.networks)
+        sides = map(Observations, borders(pixels), borders(tile.optical.valid))
         with torch.autocast(pixels.device.type, torch.float16):
-            edges = self.ring.edges(*(standardise(b, self.scaling)[0] for b in borders(pixels)))
-        lines, spill = self.lines(pixels), self.spill(pixels) if self.spill else [None] * dates
+            images = (
+                standardise(InputTile((side,), tile.days), self.scalings)[0] for side in sides
+            )
+            edges = self.correction.edges(*images)
+        lines = self.im2col(pixels, masks)
+        spill = self.spill(pixels, masks) if self.spill else [None] * dates
         shape = members, *padded_shape(height, width, HIDDEN)
         hidden, spare = pixels.new_zeros(2, *shape, dtype=torch.float16)
         cell = pixels.new_zeros(shape, dtype=torch.float32)
         block, channels, warps, stages = self.tiling
         for date, (line, valid, spilt, edge) in enumerate(
-            zip(lines, pixels, spill, edges, strict=True)
+            zip(lines, masks, spill, edges, strict=True)
         ):
             # Pixels further from the window can no longer affect it.
             rows, columns = widen(keep, dates - date, (height, width))[0]
@@ -99,7 +105,7 @@ class FusedConvLSTM:
 
 
 def fused_forward(network: ConvLSTM, images: Tensor, valid: Tensor, days: Tensor) -> Tensor:
-    """What ``network(images, valid)`` gives, with the same gradients for its weights."""
+    """Give what the network gives, with the same gradients for its weights."""
     # Triton's interpreter, which the tests use, has no bfloat16 products.
     narrow = torch.bfloat16 if images.is_cuda else torch.float16
     stacked = images.transpose(0, 1).flatten(0, 1).contiguous(memory_format=torch.channels_last)
@@ -110,8 +116,8 @@ def fused_forward(network: ConvLSTM, images: Tensor, valid: Tensor, days: Tensor
     return network.read_out(unpad(cell))
 
 
-def _channels_first(canvases: Tensor) -> Tensor:
-    return canvases.flatten(0, 1).permute(0, 3, 1, 2)
+def _channels_first(padded: Tensor) -> Tensor:
+    return padded.flatten(0, 1).permute(0, 3, 1, 2)
 
 
 class _FusedRecurrence(torch.autograd.Function):

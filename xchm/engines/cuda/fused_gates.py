@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 
 from xchm.engines.cuda.im2col import block_corner, block_pixels, pitch_and_plane
-from xchm.networks import registry
+from xchm.networks import convlstm
 
-HIDDEN, GATES = tl.constexpr(registry.HIDDEN), tl.constexpr(registry.GATES)
+HIDDEN, GATES = tl.constexpr(convlstm.HIDDEN), tl.constexpr(convlstm.GATES)
 SPILL = tl.constexpr(16)  # Room for the taps of 13 bands that don't fit in five lines.
 _SIZES = ["images", "height", "width", "top", "left", "right"]
 
@@ -79,7 +79,7 @@ def forward_step(
         spill_weights += image * GATES * SPILL
         total = tl.dot(spilt, tl.load(spill_weights + gate[None, :] * SPILL + s[:, None]), total)
     if FOLDED:
-        for side in range(4):  # In the order of `Ring.edges`.
+        for side in range(4):  # In the order of `EdgeCorrection.edges`.
             level = side < 2
             line = side % 2 * (tl.where(level, height, width) - 1)
             ahead = line - tl.where(level, y0, x0)

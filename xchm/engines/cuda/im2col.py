@@ -1,8 +1,8 @@
 """How the kernels see an image: channels last, padded with zeros, with neighbours side by side.
 
-With the border, a convolution's tap is a fixed offset, and no load needs a mask.
-
-A convolution on the bands is then one matrix product a kernel row, for all members alike.
+With the padding, a convolution's tap is a fixed offset, and no load needs a mask. With each
+pixel's neighbours in its row beside it (im2col), a convolution on the bands is one matrix product
+per kernel row, for all members alike.
 """
 
 from collections.abc import Sequence
@@ -27,13 +27,13 @@ def padded_shape(height: int, width: int, channels: int) -> tuple[int, int, int]
     return height + 2 * BORDER, width + 2 * BORDER, channels
 
 
-def unpad(canvas: Tensor) -> Tensor:
-    """From (image, y, x, channel) with its border to a view (image, channel, y, x) without."""
-    return canvas[:, BORDER:-BORDER, BORDER:-BORDER].permute(0, 3, 1, 2)
+def unpad(padded: Tensor) -> Tensor:
+    """View padded (image, y, x, channel) as (image, channel, y, x) without its padding."""
+    return padded[:, BORDER:-BORDER, BORDER:-BORDER].permute(0, 3, 1, 2)
 
 
 def pad(images: Tensor) -> Tensor:
-    """The inverse of `unpad`."""
+    """Undo `unpad`."""
     return torch.nn.functional.pad(images.permute(0, 2, 3, 1), (0, 0, *(BORDER,) * 4)).contiguous()
 
 
@@ -43,7 +43,7 @@ def count_blocks(rows: slice, columns: slice, block: tuple[int, int]) -> int:
 
 @triton.jit
 def pitch_and_plane(height, width):
-    """The pixels in a canvas's row, and in all of it."""
+    """Count the pixels in a padded image's row, and in all of it."""
     return width + 2 * _BORDER, (width + 2 * _BORDER).to(tl.int64) * (height + 2 * _BORDER)
 
 
@@ -55,7 +55,7 @@ def block_corner(block, top, left, right, ROWS: tl.constexpr, COLUMNS: tl.conste
 
 @triton.jit
 def block_pixels(y0, x0, height, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """Rows, columns, places on the canvas, and which are real: the rest repeat the last."""
+    """Give rows, columns, padded places, and which are real: the rest repeat the last."""
     i = tl.arange(0, ROWS * COLUMNS)
     y, x = y0 + i // COLUMNS, x0 + i % COLUMNS
     real = (y < height) & (x < width)
@@ -71,19 +71,19 @@ class Im2Col:
         padded = [*taps, *[(-1, 0, 0)] * (channels - len(taps))]
         self.taps = torch.tensor(padded, dtype=torch.int32, device=scaling.device)
 
-    def __call__(self, pixels: Tensor) -> Tensor:
-        """From int16 (date, band, y, x) to a canvas a date."""
+    def __call__(self, pixels: Tensor, valid: Tensor) -> Tensor:
+        """Standardise and gather int16 (date, band, y, x) into one padded image per date."""
         dates, bands, height, width = pixels.shape
         shape = padded_shape(height, width, self.channels)
         lines = pixels.new_empty(dates, *shape, dtype=torch.float16)
         _gather[-(-shape[0] * shape[1] // _BLOCK), dates](
-            pixels, self.taps, self.scaling, lines, bands, height, width,
+            pixels, valid, self.taps, self.scaling, lines, bands, height, width,
             DARK_LEVEL, BORDER, self.channels, _BLOCK, enable_fp_fusion=True,
         )  # fmt: skip
         return lines
 
     def weights(self, kernel: Tensor, row: int = 0) -> Tensor:
-        """The (output, channel) matrix of an (output, band, y, x) kernel, ``row`` rows down."""
+        """Give the (output, channel) matrix of an (output, band, y, x) kernel's ``row``."""
         band, down, across = self.taps[: self.count].long().T
         radius = kernel.shape[2] // 2
         chosen = kernel[:, band, down + row + radius, across + radius]
@@ -96,7 +96,7 @@ def row_taps(bands: int, radius: int) -> list[Tap]:
 
 @triton.jit(do_not_specialize=["bands", "height", "width"])
 def _gather(
-    pixels, taps, scaling, lines, bands, height, width,
+    pixels, valid, taps, scaling, lines, bands, height, width,
     DARK_LEVEL: tl.constexpr, BORDER: tl.constexpr, CHANNELS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     date, pitch = tl.program_id(1).to(tl.int64), width + 2 * BORDER
@@ -108,9 +108,9 @@ def _gather(
     x = place % pitch - BORDER + tl.load(taps + 3 * channel + 2)
     real = (band >= 0) & (y >= 0) & (y < height) & (x >= 0) & (x < width)
     first = pixels + date * bands * height * width
-    valid = tl.load(first + (y * width + x), real, 0) > 0
+    seen = tl.load(valid + date * height * width + (y * width + x), real, 0) > 0
     number = tl.load(first + ((band * height + y) * width + x), real, 0).to(tl.float32)
     centre = tl.load(scaling + band, band >= 0, 0.0)
     scale = 1 / tl.load(scaling + bands + band, band >= 0, 1.0)
-    value = tl.where(valid, (tl.log(number + DARK_LEVEL) - centre) * scale, 0.0)
+    value = tl.where(seen, (tl.log(number + DARK_LEVEL) - centre) * scale, 0.0)
     tl.store(lines + date * plane * CHANNELS + (place * CHANNELS + channel), value, place < plane)
