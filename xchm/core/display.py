@@ -23,19 +23,6 @@ def notice(text: str) -> None:
         print(text, file=_stream())
 
 
-def _stream() -> TextIO:
-    """A notebook shows stderr in red, as a fault."""
-    return sys.stdout if "ipykernel" in type(sys.stdout).__module__ else sys.stderr
-
-
-@cache
-def _tqdm() -> Any:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "IProgress not found")  # It draws with text then.
-        from tqdm.auto import tqdm
-    return tqdm
-
-
 def render(template: str, **values: Any) -> str:
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -57,3 +44,16 @@ def number(value: Any) -> str:
 
 def percent(share: Any) -> str:
     return f"{float(share):.0%}" if math.isfinite(share) else "–"
+
+
+def _stream() -> TextIO:
+    """A notebook shows stderr in red, as a fault."""
+    return sys.stdout if "ipykernel" in type(sys.stdout).__module__ else sys.stderr
+
+
+@cache
+def _tqdm() -> Any:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "IProgress not found")  # It draws with text then.
+        from tqdm.auto import tqdm
+    return tqdm

@@ -60,19 +60,6 @@ def check_suffix(destination: object, allowed: tuple[str, ...], content: str, fi
         )
 
 
-def zip_members(path: str) -> list[str]:
-    """Name each file in a zip file, in a way that GDAL and `open_file` both understand."""
-    with ZipFile(path) as archive:
-        names = [member.filename for member in archive.infolist() if not member.is_dir()]
-    return [f"/vsizip/{{{Path(path).absolute()}}}/{name}" for name in sorted(names)]
-
-
-def split_member(name: str) -> tuple[str, str] | None:
-    """Give the zip file and the path in it, if the name is one from `zip_members`."""
-    found = _ZIP_MEMBER.fullmatch(name)
-    return (found[1], found[2]) if found else None
-
-
 @contextmanager
 def open_file(name: str) -> Iterator[IO[bytes]]:
     """Open a path, a URL or a file in a zip file for reading."""
@@ -92,59 +79,17 @@ def open_file(name: str) -> Iterator[IO[bytes]]:
             yield file
 
 
-def is_taken(path: Path) -> bool:
-    """Whether anything could be lost here. An empty folder is free."""
-    return any(path.iterdir()) if path.is_dir() else path.exists()
+def zip_members(path: str) -> list[str]:
+    """Name each file in a zip file, in a way that GDAL and `open_file` both understand."""
+    with ZipFile(path) as archive:
+        names = [member.filename for member in archive.infolist() if not member.is_dir()]
+    return [f"/vsizip/{{{Path(path).absolute()}}}/{name}" for name in sorted(names)]
 
 
-@contextmanager
-def writing_to(place: object, other_way: str = _ELSEWHERE) -> Iterator[None]:
-    """Say which disk is full or locked. The system names a draft of ours, or nothing."""
-    try:
-        yield
-    except OSError as error:
-        locked = error.errno in _LOCKED and _is_near(error.filename, place)
-        if not locked and error.errno not in _FULL:
-            raise
-        fix = "Allow writing there" if locked else "Make room and repeat the call"
-        failure = StoreError(f"Can't write to {place}: {error.strerror}. {fix}, or {other_way}.")
-        raise failure from None
-
-
-def _is_near(path: str | None, place: object) -> bool:
-    """Whether it is in the place or on the way to it, and so not a locked input."""
-    ours, named = Path(str(place)), Path(path or "")
-    return ours.is_relative_to(named) or named.is_relative_to(ours)
-
-
-@contextmanager
-def temporary_folder_in(parent: Path, prefix: str, other_way: str = _ELSEWHERE) -> Iterator[Path]:
-    """A new folder, which goes when the block ends."""
-    with writing_to(parent, other_way):
-        parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=prefix, dir=parent) as folder:
-            yield Path(folder)
-
-
-def user_name() -> str:
-    """Name the user, for files in a temporary folder. A container's user may have only a number."""
-    try:
-        return getpass.getuser()
-    except OSError:
-        return str(os.getuid())
-
-
-def temporary_folder(purpose: str) -> AbstractContextManager[Path]:
-    return temporary_folder_in(
-        Path(gettempdir()), f"xchm-{purpose}-", "point TMPDIR at another disk"
-    )
-
-
-def atomic_replace(draft: Path, path: Path) -> None:
-    """Flushed first, or a power cut could keep the name and lose the content."""
-    with draft.open("r+b") as file:
-        os.fsync(file.fileno())
-    draft.replace(path)
+def split_member(name: str) -> tuple[str, str] | None:
+    """Give the zip file and the path in it, if the name is one from `zip_members`."""
+    found = _ZIP_MEMBER.fullmatch(name)
+    return (found[1], found[2]) if found else None
 
 
 @contextmanager
@@ -165,3 +110,58 @@ def atomic_write(destination: str | os.PathLike[str], overwrite: bool) -> Iterat
         yield folder / "new"
         refuse_existing()  # Another run may have finished meanwhile.
         atomic_replace(folder / "new", path)
+
+
+def atomic_replace(draft: Path, path: Path) -> None:
+    """Flushed first, or a power cut could keep the name and lose the content."""
+    with draft.open("r+b") as file:
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def is_taken(path: Path) -> bool:
+    """Whether anything could be lost here. An empty folder is free."""
+    return any(path.iterdir()) if path.is_dir() else path.exists()
+
+
+def temporary_folder(purpose: str) -> AbstractContextManager[Path]:
+    return temporary_folder_in(
+        Path(gettempdir()), f"xchm-{purpose}-", "point TMPDIR at another disk"
+    )
+
+
+@contextmanager
+def temporary_folder_in(parent: Path, prefix: str, other_way: str = _ELSEWHERE) -> Iterator[Path]:
+    """A new folder, which goes when the block ends."""
+    with writing_to(parent, other_way):
+        parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=prefix, dir=parent) as folder:
+            yield Path(folder)
+
+
+def user_name() -> str:
+    """Name the user, for files in a temporary folder. A container's user may have only a number."""
+    try:
+        return getpass.getuser()
+    except OSError:
+        return str(os.getuid())
+
+
+@contextmanager
+def writing_to(place: object, other_way: str = _ELSEWHERE) -> Iterator[None]:
+    """Say which disk is full or locked. The system names a draft of ours, or nothing."""
+    try:
+        yield
+    except OSError as error:
+        locked = error.errno in _LOCKED and _is_near(error.filename, place)
+        if not locked and error.errno not in _FULL:
+            raise
+        fix = "Allow writing there" if locked else "Make room and repeat the call"
+        failure = StoreError(f"Can't write to {place}: {error.strerror}. {fix}, or {other_way}.")
+        raise failure from None
+
+
+def _is_near(path: str | None, place: object) -> bool:
+    """Whether it is in the place or on the way to it, and so not a locked input."""
+    ours, named = Path(str(place)), Path(path or "")
+    return ours.is_relative_to(named) or named.is_relative_to(ours)

@@ -69,6 +69,18 @@ def require_grid(
     return turned, grid, flips
 
 
+def named_crs(crs: CRS) -> CRS:
+    """Some programs write a well-known CRS as a local one, and keep only its name."""
+    from pyproj import CRS
+    from pyproj.exceptions import CRSError
+
+    if crs.is_engineering:
+        with suppress(CRSError):
+            if (found := CRS(crs.name)).name == crs.name and found.is_projected:
+                return found
+    return crs
+
+
 def _axis_names(raster: xr.Dataset | xr.DataArray) -> dict[Any, str]:
     names = {}
     for axis, aliases in _AXES.items():
@@ -100,10 +112,6 @@ def _spacing(centres: np.ndarray, axis: str) -> float:
     return float(abs(step))
 
 
-def _parts(raster: xr.Dataset | xr.DataArray) -> list[Any]:
-    return [raster, *raster.data_vars.values()] if isinstance(raster, xr.Dataset) else [raster]
-
-
 def _crs_of(raster: xr.Dataset | xr.DataArray) -> CRS | None:
     from pyproj import CRS
     from pyproj.exceptions import CRSError
@@ -128,20 +136,12 @@ def _crs_of(raster: xr.Dataset | xr.DataArray) -> CRS | None:
         raise ValueError(f"has a CRS that can't be read ({error}). Use .rio.write_crs().") from None
 
 
+def _parts(raster: xr.Dataset | xr.DataArray) -> list[Any]:
+    return [raster, *raster.data_vars.values()] if isinstance(raster, xr.Dataset) else [raster]
+
+
 def _is_scalar(raster: xr.Dataset | xr.DataArray, name: str) -> bool:
     return name in raster.coords and not raster.coords[name].ndim
-
-
-def named_crs(crs: CRS) -> CRS:
-    """Some programs write a well-known CRS as a local one, and keep only its name."""
-    from pyproj import CRS
-    from pyproj.exceptions import CRSError
-
-    if crs.is_engineering:
-        with suppress(CRSError):
-            if (found := CRS(crs.name)).name == crs.name and found.is_projected:
-                return found
-    return crs
 
 
 def _grid_mapping(raster: xr.Dataset | xr.DataArray) -> dict[str, Any] | None:

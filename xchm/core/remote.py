@@ -65,6 +65,39 @@ class TransferError(OSError):
         self.passing, self.status, self.wait = passing, status, wait
 
 
+def request(method: str, url: str, timeout: float, **options: Any) -> Response:
+    """Make one attempt, on a connection that this thread keeps open."""
+    import requests
+
+    if getattr(_local, "process", None) != os.getpid():
+        _local.session, _local.process = requests.Session(), os.getpid()
+    host = pacer(urlsplit(url).netloc.rpartition("@")[2])
+    host.wait()
+    response = _local.session.request(method, url, timeout=timeout, **options)
+    if (status := response.status_code) < 400:
+        return response
+    with response:
+        cause = f"HTTP {status}"
+        if status in _EXPLAINED:
+            body = next(response.iter_content(2000), b"").decode(errors="replace")
+            cause += f": {' '.join(mask_secrets(redact(body), secrets_in(url)).split())[:400]}"
+    wait = _seconds(response.headers.get("Retry-After"))
+    if status in _THROTTLING and wait <= _LONGEST_RETRY_AFTER:
+        host.pause(wait)  # The server means all threads, not only this one.
+    raise TransferError(cause.removesuffix(": "), status in _PASSING_STATUSES, status, wait)
+
+
+def is_http(href: str) -> bool:
+    return href.lower().startswith(("http://", "https://"))
+
+
+def filesystem(url: str, options: Mapping[str, Any] | None) -> tuple[Any, str]:
+    """Give fsspec's filesystem and path. Listings aren't cached, as other processes write too."""
+    import fsspec
+
+    return fsspec.url_to_fs(url, **{"use_listings_cache": False, **(options or {})})
+
+
 def retry[T](action: Callable[[], T], attempts: int) -> T:
     """Repeat ``action`` through passing faults, waiting twice as long each time.
 
@@ -88,12 +121,6 @@ def retry[T](action: Callable[[], T], attempts: int) -> T:
     raise AssertionError("count() never ends")
 
 
-@cache
-def _announce_wait(cause: str, minute: int) -> None:
-    """Say it once a minute, however many threads wait."""
-    logging.getLogger("xchm").warning("The server is busy (%s). Waiting to try again.", cause)
-
-
 def attempt_once[T](action: Callable[[], T]) -> T:
     """Make one attempt, with libraries' logs hushed and their errors as `TransferError`."""
     with suppress_logs():
@@ -104,6 +131,12 @@ def attempt_once[T](action: Callable[[], T]) -> T:
         except Exception as error:
             fault = _translated(error)
     raise fault  # Out here, so that no traceback keeps the original.
+
+
+@cache
+def _announce_wait(cause: str, minute: int) -> None:
+    """Say it once a minute, however many threads wait."""
+    logging.getLogger("xchm").warning("The server is busy (%s). Waiting to try again.", cause)
 
 
 def _translated(error: Exception) -> TransferError:
@@ -155,39 +188,6 @@ class Pacer:
 @cache
 def pacer(host: str) -> Pacer:
     return Pacer(_COPERNICUS_INTERVAL if host.endswith(COPERNICUS) else 0.0)
-
-
-def is_http(href: str) -> bool:
-    return href.lower().startswith(("http://", "https://"))
-
-
-def request(method: str, url: str, timeout: float, **options: Any) -> Response:
-    """Make one attempt, on a connection that this thread keeps open."""
-    import requests
-
-    if getattr(_local, "process", None) != os.getpid():
-        _local.session, _local.process = requests.Session(), os.getpid()
-    host = pacer(urlsplit(url).netloc.rpartition("@")[2])
-    host.wait()
-    response = _local.session.request(method, url, timeout=timeout, **options)
-    if (status := response.status_code) < 400:
-        return response
-    with response:
-        cause = f"HTTP {status}"
-        if status in _EXPLAINED:
-            body = next(response.iter_content(2000), b"").decode(errors="replace")
-            cause += f": {' '.join(mask_secrets(redact(body), secrets_in(url)).split())[:400]}"
-    wait = _seconds(response.headers.get("Retry-After"))
-    if status in _THROTTLING and wait <= _LONGEST_RETRY_AFTER:
-        host.pause(wait)  # The server means all threads, not only this one.
-    raise TransferError(cause.removesuffix(": "), status in _PASSING_STATUSES, status, wait)
-
-
-def filesystem(url: str, options: Mapping[str, Any] | None) -> tuple[Any, str]:
-    """Give fsspec's filesystem and path. Listings aren't cached, as other processes write too."""
-    import fsspec
-
-    return fsspec.url_to_fs(url, **{"use_listings_cache": False, **(options or {})})
 
 
 def redact(text: object) -> str:

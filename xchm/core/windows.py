@@ -11,14 +11,12 @@ TILE = 512
 STRIP = 3072
 
 
-def widen_span(span: slice, margin: int, size: int) -> tuple[slice, slice]:
-    """The span with a margin, clipped to ``size``, and the span's place inside that.
+def window_shape(window: Window) -> tuple[int, int]:
+    return window[0].stop - window[0].start, window[1].stop - window[1].start
 
-    >>> widen_span(slice(5, 8), 2, 9)
-    (slice(3, 9, None), slice(2, 5, None))
-    """
-    start = max(span.start - margin, 0)
-    return slice(start, min(span.stop + margin, size)), slice(span.start - start, span.stop - start)
+
+def spans(size: int, step: int) -> list[slice]:
+    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
 
 
 def widen(window: Window, margin: int, shape: tuple[int, ...]) -> tuple[Window, Window]:
@@ -27,8 +25,14 @@ def widen(window: Window, margin: int, shape: tuple[int, ...]) -> tuple[Window, 
     return (rows[0], columns[0]), (rows[1], columns[1])
 
 
-def spans(size: int, step: int) -> list[slice]:
-    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
+def widen_span(span: slice, margin: int, size: int) -> tuple[slice, slice]:
+    """The span with a margin, clipped to ``size``, and the span's place inside that.
+
+    >>> widen_span(slice(5, 8), 2, 9)
+    (slice(3, 9, None), slice(2, 5, None))
+    """
+    start = max(span.start - margin, 0)
+    return slice(start, min(span.stop + margin, size)), slice(span.start - start, span.stop - start)
 
 
 def cuts(edges: np.ndarray, span: slice) -> list[tuple[int, slice, slice]]:
@@ -42,10 +46,6 @@ def cuts(edges: np.ndarray, span: slice) -> list[tuple[int, slice, slice]]:
             inside = slice(low - span.start, high - span.start)
             found.append((chunk, slice(low - edge, high - edge), inside))
     return found
-
-
-def window_shape(window: Window) -> tuple[int, int]:
-    return window[0].stop - window[0].start, window[1].stop - window[1].start
 
 
 def tight_window(mask: np.ndarray) -> Window:

@@ -43,10 +43,18 @@ _OTHER_PLATFORMS = re.compile(
     re.IGNORECASE,
 )
 
-
 # Neighbouring tiles are seconds apart, and two satellites' passes ten minutes or more.
 _GAP = np.timedelta64(5, "m")
 _DATATAKE_GAP = np.timedelta64(1, "h")
+
+
+@dataclass(frozen=True)
+class Acquisition:
+    """``steps`` index the cube's time axis; the first lies on top and the rest fill its holes."""
+
+    time: np.datetime64
+    steps: tuple[int, ...]
+    cloud_cover: float
 
 
 @dataclass(frozen=True)
@@ -80,6 +88,84 @@ class ItemMetadata:
     def recency(self) -> float:
         """The baseline, with 99.99 counted as oldest."""
         return (self.baseline or 0) % 99
+
+
+def merge_acquisitions(
+    times: np.ndarray, records: Sequence[Sequence[ItemMetadata]]
+) -> list[Acquisition]:
+    datatakes = [found[0].datatake for found in records]
+    if not all(datatakes):
+        datatakes = [""] * len(times)
+    groups: list[list[int]] = []
+    for step in sorted(range(len(times)), key=lambda i: (datatakes[i], times[i])):
+        last = groups[-1][-1] if groups else None
+        gap = _DATATAKE_GAP if datatakes[step] else _GAP
+        if last is None or datatakes[last] != datatakes[step] or times[step] - times[last] > gap:
+            groups.append([])
+        groups[-1].append(step)
+
+    def newness(step: int) -> tuple[float, str, str]:
+        return max((r.recency, r.generated, r.id) for r in records[step])
+
+    acquisitions = []
+    for steps in groups:
+        covers = [r.cloud_cover for i in steps for r in records[i] if not np.isnan(r.cloud_cover)]
+        order = tuple(sorted(steps, key=newness, reverse=True))
+        acquisitions.append(
+            Acquisition(times[steps[0]], order, float(np.mean(covers)) if covers else np.nan)
+        )
+    return sorted(acquisitions, key=lambda found: found.time)
+
+
+def records_from_cube(band: xr.DataArray, attrs: Mapping[str, Any]) -> list[list[ItemMetadata]]:
+    """One record a step."""
+    steps = band.sizes["time"]
+    coords = _read_coords(band, *(key for keys in _FIELDS.values() for key in keys), "raster:bands")
+    scaling = coords.pop("raster:bands", [None])[0]
+    earth_search = any(str(name).startswith("earthsearch:") for name in band.coords)
+    rows = ({**attrs, **{key: values[i] for key, values in coords.items()}} for i in range(steps))
+    return [[read_record(row, scaling, earth_search)] for row in rows]
+
+
+def records_from_items(band: xr.DataArray, items: Any) -> list[list[ItemMetadata]]:
+    """The items behind each step: by id if the cube has ids, else by time."""
+    parsed = [read_item(item) for item in _each_item(items)]
+    times = band["time"].values
+    if ids := _read_coords(band, "id").get("id"):
+        by_id = {record.id: [record] for _, record in parsed}
+        records = [by_id.get(str(name), []) for name in ids]
+    else:
+        records = [[] for _ in times]
+        for time, record in parsed:
+            gaps = np.abs(times - time)
+            # A loader that groups by solar day stamps a step with its first item's time.
+            for step in np.flatnonzero((gaps == gaps.min()) & (gaps < np.timedelta64(12, "h"))):
+                records[step].append(record)
+    if missing := [str(time)[:19] for time, found in zip(times, records, strict=True) if not found]:
+        raise CubeError(
+            f"items= has no item for {len(missing)} of the cube's {len(times)} time steps, such "
+            f"as {missing[0]}. Pass the items that the cube was loaded from."
+        )
+    return records
+
+
+def read_item(item: Any) -> tuple[np.datetime64, ItemMetadata]:
+    try:
+        content = item if isinstance(item, Mapping) else item.to_dict(transform_hrefs=False)
+        properties = {**content["properties"], "id": content["id"]}
+        time = pd.Timestamp(properties["datetime"] or properties["start_datetime"]).as_unit("ns")
+        if pd.isna(time):
+            raise ValueError("it has no time")
+        assets = [a for k, a in content.get("assets", {}).items() if standard_name(k)[0] in BANDS]
+        scaling = next((a["raster:bands"][0] for a in assets if a.get("raster:bands")), None)
+        return time.to_datetime64(), read_record(properties, scaling, False)
+    except CubeError:
+        raise
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise CubeError(
+            f"One of the items, a {type(item).__name__}, is not a valid STAC item ({error!r}). "
+            "Pass pystac Items or their dicts."
+        ) from None
 
 
 def read_record(properties: Mapping[str, Any], scaling: Any, earth_search: bool) -> ItemMetadata:
@@ -139,6 +225,12 @@ def read_record(properties: Mapping[str, Any], scaling: Any, earth_search: bool)
     )
 
 
+def _each_item(items: Any) -> Iterable[Any]:
+    if isinstance(items, Mapping):
+        return items.get("features", [items])
+    return items if isinstance(items, Iterable) and not isinstance(items, str) else [items]
+
+
 def _is_given(value: Any) -> bool:
     return value is not None and str(value) not in ("", "nan", "None")
 
@@ -153,99 +245,6 @@ def _read_coords(band: xr.DataArray, *names: str) -> dict[str, list[Any]]:
     found = {name: band.coords[name].variable for name in names if name in band.coords}
     values = read_metadata({name: v for name, v in found.items() if set(v.dims) <= {"time"}})
     return {name: np.broadcast_to(v, band.sizes["time"]).tolist() for name, v in values.items()}
-
-
-def records_from_cube(band: xr.DataArray, attrs: Mapping[str, Any]) -> list[list[ItemMetadata]]:
-    """One record a step."""
-    steps = band.sizes["time"]
-    coords = _read_coords(band, *(key for keys in _FIELDS.values() for key in keys), "raster:bands")
-    scaling = coords.pop("raster:bands", [None])[0]
-    earth_search = any(str(name).startswith("earthsearch:") for name in band.coords)
-    rows = ({**attrs, **{key: values[i] for key, values in coords.items()}} for i in range(steps))
-    return [[read_record(row, scaling, earth_search)] for row in rows]
-
-
-def records_from_items(band: xr.DataArray, items: Any) -> list[list[ItemMetadata]]:
-    """The items behind each step: by id if the cube has ids, else by time."""
-    parsed = [read_item(item) for item in _each_item(items)]
-    times = band["time"].values
-    if ids := _read_coords(band, "id").get("id"):
-        by_id = {record.id: [record] for _, record in parsed}
-        records = [by_id.get(str(name), []) for name in ids]
-    else:
-        records = [[] for _ in times]
-        for time, record in parsed:
-            gaps = np.abs(times - time)
-            # A loader that groups by solar day stamps a step with its first item's time.
-            for step in np.flatnonzero((gaps == gaps.min()) & (gaps < np.timedelta64(12, "h"))):
-                records[step].append(record)
-    if missing := [str(time)[:19] for time, found in zip(times, records, strict=True) if not found]:
-        raise CubeError(
-            f"items= has no item for {len(missing)} of the cube's {len(times)} time steps, such "
-            f"as {missing[0]}. Pass the items that the cube was loaded from."
-        )
-    return records
-
-
-def _each_item(items: Any) -> Iterable[Any]:
-    if isinstance(items, Mapping):
-        return items.get("features", [items])
-    return items if isinstance(items, Iterable) and not isinstance(items, str) else [items]
-
-
-def read_item(item: Any) -> tuple[np.datetime64, ItemMetadata]:
-    try:
-        content = item if isinstance(item, Mapping) else item.to_dict(transform_hrefs=False)
-        properties = {**content["properties"], "id": content["id"]}
-        time = pd.Timestamp(properties["datetime"] or properties["start_datetime"]).as_unit("ns")
-        if pd.isna(time):
-            raise ValueError("it has no time")
-        assets = [a for k, a in content.get("assets", {}).items() if standard_name(k)[0] in BANDS]
-        scaling = next((a["raster:bands"][0] for a in assets if a.get("raster:bands")), None)
-        return time.to_datetime64(), read_record(properties, scaling, False)
-    except CubeError:
-        raise
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise CubeError(
-            f"One of the items, a {type(item).__name__}, is not a valid STAC item ({error!r}). "
-            "Pass pystac Items or their dicts."
-        ) from None
-
-
-@dataclass(frozen=True)
-class Acquisition:
-    """``steps`` index the cube's time axis; the first lies on top and the rest fill its holes."""
-
-    time: np.datetime64
-    steps: tuple[int, ...]
-    cloud_cover: float
-
-
-def merge_acquisitions(
-    times: np.ndarray, records: Sequence[Sequence[ItemMetadata]]
-) -> list[Acquisition]:
-    datatakes = [found[0].datatake for found in records]
-    if not all(datatakes):
-        datatakes = [""] * len(times)
-    groups: list[list[int]] = []
-    for step in sorted(range(len(times)), key=lambda i: (datatakes[i], times[i])):
-        last = groups[-1][-1] if groups else None
-        gap = _DATATAKE_GAP if datatakes[step] else _GAP
-        if last is None or datatakes[last] != datatakes[step] or times[step] - times[last] > gap:
-            groups.append([])
-        groups[-1].append(step)
-
-    def newness(step: int) -> tuple[float, str, str]:
-        return max((r.recency, r.generated, r.id) for r in records[step])
-
-    acquisitions = []
-    for steps in groups:
-        covers = [r.cloud_cover for i in steps for r in records[i] if not np.isnan(r.cloud_cover)]
-        order = tuple(sorted(steps, key=newness, reverse=True))
-        acquisitions.append(
-            Acquisition(times[steps[0]], order, float(np.mean(covers)) if covers else np.nan)
-        )
-    return sorted(acquisitions, key=lambda found: found.time)
 
 
 def read_metadata(coords: Mapping[str, xr.Variable]) -> dict[str, np.ndarray]:

@@ -20,6 +20,8 @@ _BRIGHTEST = np.float32(np.iinfo(np.int16).max)
 _CLOSED = 255  # In place of a count of bands: the pixel is filled, or not wanted.
 _TAKEN_AS_THEY_ARE = tuple(map(np.dtype, ("uint16", "int16", "float32", "float64")))
 
+_MASK = types.uint8[:, ::1]
+
 
 def fill_slot(
     filled: np.ndarray,
@@ -64,28 +66,6 @@ def _lay(
     if odd and radiometry:
         radiometry.decode(values, band, step)  # It refuses values that can't be right.
     return laid
-
-
-def _any_rows(dtype: Any, dimensions: int, readonly: bool = False) -> Any:
-    return types.Array(from_dtype(np.dtype(dtype)), dimensions, "A", readonly)
-
-
-_MASK = types.uint8[:, ::1]
-
-
-@cache
-def _compiled(function: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
-    """Once for all strides, where Numba would compile a whole array and a window apart."""
-    compiled = kernel(function)
-    compiled.compile(arguments)
-    compiled.disable_compile()
-    return compiled
-
-
-@cache
-def _layer_for(values: np.dtype, terms: np.dtype) -> Callable[..., Any]:
-    given = _any_rows(values, 2, readonly=True), from_dtype(terms)[::1], types.boolean
-    return _compiled(_lay_band, *given, _any_rows(np.int16, 2), _MASK, _MASK, types.uint8)
 
 
 def _lay_band(
@@ -155,3 +135,22 @@ def _settle(filled: np.ndarray, found: np.ndarray, lit: np.ndarray) -> int:
                 found[y, x] = lit[y, x] = 0
                 holes += 1
     return holes
+
+
+@cache
+def _layer_for(values: np.dtype, terms: np.dtype) -> Callable[..., Any]:
+    given = _any_rows(values, 2, readonly=True), from_dtype(terms)[::1], types.boolean
+    return _compiled(_lay_band, *given, _any_rows(np.int16, 2), _MASK, _MASK, types.uint8)
+
+
+@cache
+def _compiled(function: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
+    """Once for all strides, where Numba would compile a whole array and a window apart."""
+    compiled = kernel(function)
+    compiled.compile(arguments)
+    compiled.disable_compile()
+    return compiled
+
+
+def _any_rows(dtype: Any, dimensions: int, readonly: bool = False) -> Any:
+    return types.Array(from_dtype(np.dtype(dtype)), dimensions, "A", readonly)

@@ -99,18 +99,35 @@ def inspect_cube(
     )
 
 
-def _check_mission(
-    layers: Collection[str], grid: Grid, records: Sequence[ItemMetadata], attrs: Mapping[str, Any]
-) -> None:
-    stated = "sentinel" in str(attrs.get("platform")).lower() or "processing_level" in attrs
-    if stated or "SCL" in layers or any(record.level for record in records):
-        return
-    if looks_like_landsat(layers, grid.pixel_width):
+def infer_level(
+    level: str | None,
+    records: Sequence[ItemMetadata],
+    attrs: Mapping[str, Any],
+    layers: Collection[str],
+) -> str:
+    named = {record.level for record in records if record.level}
+    if len(named) > 1:
+        raise CubeError("The cube mixes L1C and L2A items. Load one product level.")
+    if level is not None:
+        level = str(level).upper()
+        if level not in _LEVELS:
+            raise CubeError(f"level= must be 'L1C' or 'L2A'; got {level!r}.")
+        if named - {level}:
+            raise CubeError(f"level={level!r}, but the items are {named.pop()}. Leave level= out.")
+        return level
+    stated = str(attrs.get("processing_level")).upper()
+    hints = [
+        *named,
+        *(name for name in _LEVELS if name[1:] in stated),
+        *(name for name, layer in (("L1C", "B10"), ("L2A", "SCL")) if layer in layers),
+    ]
+    if not hints:
         raise CubeError(
-            f"The cube has 30 m pixels and the bands {' '.join(layers)}, as Landsat has, whose "
-            "bands are other wavelengths. Load Sentinel-2 instead. If this is Sentinel-2, say so "
-            "with .assign_attrs(platform='sentinel-2')."
+            "Can't tell the cube's product level. Call .chm.prepare(level='L2A') for surface "
+            "reflectance or level='L1C' for top of atmosphere, or pass its STAC items as items=. "
+            "open_stac takes level= too."
         )
+    return hints[0]
 
 
 def _check_metres(grid: Grid) -> None:
@@ -170,32 +187,15 @@ def _as_series(found: Mapping[str, xr.DataArray]) -> dict[str, xr.Variable]:
     return layers
 
 
-def infer_level(
-    level: str | None,
-    records: Sequence[ItemMetadata],
-    attrs: Mapping[str, Any],
-    layers: Collection[str],
-) -> str:
-    named = {record.level for record in records if record.level}
-    if len(named) > 1:
-        raise CubeError("The cube mixes L1C and L2A items. Load one product level.")
-    if level is not None:
-        level = str(level).upper()
-        if level not in _LEVELS:
-            raise CubeError(f"level= must be 'L1C' or 'L2A'; got {level!r}.")
-        if named - {level}:
-            raise CubeError(f"level={level!r}, but the items are {named.pop()}. Leave level= out.")
-        return level
-    stated = str(attrs.get("processing_level")).upper()
-    hints = [
-        *named,
-        *(name for name in _LEVELS if name[1:] in stated),
-        *(name for name, layer in (("L1C", "B10"), ("L2A", "SCL")) if layer in layers),
-    ]
-    if not hints:
+def _check_mission(
+    layers: Collection[str], grid: Grid, records: Sequence[ItemMetadata], attrs: Mapping[str, Any]
+) -> None:
+    stated = "sentinel" in str(attrs.get("platform")).lower() or "processing_level" in attrs
+    if stated or "SCL" in layers or any(record.level for record in records):
+        return
+    if looks_like_landsat(layers, grid.pixel_width):
         raise CubeError(
-            "Can't tell the cube's product level. Call .chm.prepare(level='L2A') for surface "
-            "reflectance or level='L1C' for top of atmosphere, or pass its STAC items as items=. "
-            "open_stac takes level= too."
+            f"The cube has 30 m pixels and the bands {' '.join(layers)}, as Landsat has, whose "
+            "bands are other wavelengths. Load Sentinel-2 instead. If this is Sentinel-2, say so "
+            "with .assign_attrs(platform='sentinel-2')."
         )
-    return hints[0]

@@ -22,14 +22,6 @@ _FILE_PREFIX = "open_dataset-"  # Of xarray's open_zarr and open_dataset.
 _VERSIONS = "name", "size", "ETag", "etag", "mtime"  # What object stores tell of a file.
 
 
-def _original(layer: xr.Variable, prefix: str) -> Any:
-    """The array that ``dask.array.from_array`` was given, if the layer is only that."""
-    if layer.chunks is None or not layer.data.name.startswith(prefix):
-        return None
-    key = f"original-{layer.data.name}"
-    return layer.data.dask.layers.get(key, {}).get(key)
-
-
 def stac_layer(layer: xr.Variable) -> ArchiveLayer | None:
     """The layer as `open_stac` made it, or None if it has been edited."""
     return _original(layer, STAC_PREFIX)
@@ -76,6 +68,14 @@ def _layer_token(layer: xr.Variable) -> str:
     if source.is_file():
         return tokenize(str(source.resolve()), source.stat().st_mtime_ns, layer.shape)
     return tokenize(layer, _zarr_files(layer._data))
+
+
+def _original(layer: xr.Variable, prefix: str) -> Any:
+    """The array that ``dask.array.from_array`` was given, if the layer is only that."""
+    if layer.chunks is None or not layer.data.name.startswith(prefix):
+        return None
+    key = f"original-{layer.data.name}"
+    return layer.data.dask.layers.get(key, {}).get(key)
 
 
 def _opened_arrays(graph: Any) -> list[Any]:

@@ -21,14 +21,18 @@ _LOWEST, _SATURATED, _INFINITY = np.array([-999.5, 65_535, np.inf], np.float32)
 _DARKEST_MEDIAN = -400
 _WIDE_AREA = 1000  # Pixels.
 
+_SIDE = 128
+# Dark over vegetation or water, and seldom negative.
+_DARK_FIRST = ("B10", "B04", "B11", "B12", "B03")
+
+_DARK = 800  # With the offset, this would be a reflectance of -0.02.
+_OFFSET_INTRODUCED = np.datetime64("2022-01-25")
+_CLOUD_OR_SNOW = (8, 9, 10, 11)
+
 Layers = Mapping[str, xr.Variable]
 Records = Sequence[Sequence[ItemMetadata]]
 # One window of each of the steps given.
 Sampler = Callable[[list[int]], Iterable[tuple[int, Mapping[str, np.ndarray]]]]
-
-_SIDE = 128
-# Dark over vegetation or water, and seldom negative.
-_DARK_FIRST = ("B10", "B04", "B11", "B12", "B03")
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,11 +140,6 @@ def reflectance(numbers: np.ndarray) -> np.ndarray:
     return numbers.astype(np.float32, copy=False)
 
 
-_DARK = 800  # With the offset, this would be a reflectance of -0.02.
-_OFFSET_INTRODUCED = np.datetime64("2022-01-25")
-_CLOUD_OR_SNOW = (8, 9, 10, 11)
-
-
 def infer_radiometry(
     layers: Layers, times: np.ndarray, records: Records, offset: Any, origin: str | None
 ) -> Radiometry:
@@ -236,22 +235,6 @@ def _as_stackstac_left_them(values: np.ndarray) -> bool:
     return bool(((values == (numbers + OFFSET) * 1e-4 - 0.1) | (values == numbers * 1e-4)).all())
 
 
-def _shares_under(
-    limit: float, sample: Mapping[str, np.ndarray], radiometry: Radiometry, step: int
-) -> float:
-    """The largest share of a band's pixels under ``limit``; NaN if no pixel is valid."""
-    shares = []
-    for band in sample.keys() & BANDS.keys():
-        numbers = radiometry.file_numbers(sample[band], band, step)
-        if valid := np.isfinite(numbers).sum():
-            shares.append((numbers < limit).sum() / valid)
-    return max(shares, default=np.nan)
-
-
-def _dark_layers(layers: Layers) -> dict[str, xr.Variable]:
-    return {name: layers[name] for name in dark_bands([n for n in layers if n in BANDS])}
-
-
 def _confirm_scaling(layers: Layers, radiometry: Radiometry, records: Records) -> None:
     """Accept edited values only if they come out as dark as real ground."""
     dark, steps = _dark_layers(layers), [i for i in _clearest_first(records) if radiometry.undo[i]]
@@ -273,16 +256,6 @@ def _unproven(
     windows = sample_windows(next(iter(sampled.values())).shape)
     rounds = [partial(read_sample, sampled, window=window) for window in windows]
     return unproven_steps(rounds, radiometry, steps, times, records)
-
-
-def _unsettled(steps: list[int], times: np.ndarray) -> CubeError:
-    dates = ", ".join(str(times[step])[:10] for step in steps[:4])
-    return CubeError(
-        f"Can't tell whether the pixels carry Sentinel-2's +{OFFSET} offset at {len(steps)} of "
-        f"{len(times)} time steps ({dates}): they show nothing dark. Call .chm.prepare(items=...) "
-        f"with the cube's STAC items, or .chm.prepare(offset=...) with 0, {OFFSET} or one of those "
-        "a time step."
-    )
 
 
 def unproven_steps(
@@ -314,6 +287,32 @@ def unproven_steps(
     if undocumented and len(steps) >= 2 * len(unproven):
         return [step for step in unproven if step in shows_ground - leans]
     return unproven
+
+
+def _unsettled(steps: list[int], times: np.ndarray) -> CubeError:
+    dates = ", ".join(str(times[step])[:10] for step in steps[:4])
+    return CubeError(
+        f"Can't tell whether the pixels carry Sentinel-2's +{OFFSET} offset at {len(steps)} of "
+        f"{len(times)} time steps ({dates}): they show nothing dark. Call .chm.prepare(items=...) "
+        f"with the cube's STAC items, or .chm.prepare(offset=...) with 0, {OFFSET} or one of those "
+        "a time step."
+    )
+
+
+def _shares_under(
+    limit: float, sample: Mapping[str, np.ndarray], radiometry: Radiometry, step: int
+) -> float:
+    """The largest share of a band's pixels under ``limit``; NaN if no pixel is valid."""
+    shares = []
+    for band in sample.keys() & BANDS.keys():
+        numbers = radiometry.file_numbers(sample[band], band, step)
+        if valid := np.isfinite(numbers).sum():
+            shares.append((numbers < limit).sum() / valid)
+    return max(shares, default=np.nan)
+
+
+def _dark_layers(layers: Layers) -> dict[str, xr.Variable]:
+    return {name: layers[name] for name in dark_bands([n for n in layers if n in BANDS])}
 
 
 def dark_bands(bands: Sequence[str]) -> list[str]:

@@ -43,18 +43,6 @@ _LANDSAT = re.compile(r"qa_(pixel|radsat|aerosol)|pixel_qa|bqa|lwir\d*|s[rt]_b\d
 _BY_PRODUCTS = re.compile(r"(aot|wvp|visual|tci|snow|snw|msk|qa\d|datamask|qai|preview).*|.*-jp2")
 
 
-@lru_cache(1024, typed=True)
-def standard_name(name: object) -> tuple[str | None, int]:
-    """Our name for a band or cloud layer, and the resolution in its suffix, if any.
-
-    >>> standard_name("b4"), standard_name("B04_20m"), standard_name("nir08")
-    (('B04', 0), ('B04', 20), ('B8A', 0))
-    """
-    text = name.decode() if isinstance(name, bytes) else str(name)
-    stem, metres = (*re.split(r"[_-](\d+)m$", text.strip().lower()), "0")[:2]
-    return _NAMES.get(stem), int(metres)
-
-
 def find_layers(data: xr.Dataset | xr.DataArray) -> dict[str, xr.DataArray]:
     """The bands in order of wavelength, then the cloud layers. Of twins, the finest."""
     found: dict[str, dict[int, tuple[object, xr.DataArray]]] = {}
@@ -84,25 +72,16 @@ def find_layers(data: xr.Dataset | xr.DataArray) -> dict[str, xr.DataArray]:
     return {n: found[n][min(found[n])][1] for n in (*BANDS, *CLOUD_LAYERS) if n in found}
 
 
-def _dialect(names: list[str]) -> dict[str, str]:
-    """Give the names whose meaning depends on the others beside them."""
-    lower = {name.lower() for name in names}
-    if landsat := sorted(filter(_LANDSAT.fullmatch, lower)):
-        raise CubeError(
-            f"The cube has {list_some(landsat)}, so it is Landsat imagery, whose bands are other "
-            "wavelengths. Load Sentinel-2 instead."
-        )
-    if "broadnir" in lower:  # FORCE
-        return {"nir": "B8A"}
-    if "swir_3" in lower:  # Digital Earth Australia
-        return {"swir_2": "B11", "swir_3": "B12"}
-    has_narrow = any(standard_name(name)[0] == "B8A" for name in names)
-    if "NIR" in names and {"SWIR1", "SWIR2", "REDEDGE1"} & set(names) and not has_narrow:
-        raise CubeError(
-            "Can't tell which band NIR is. FORCE calls B8A so, and B08 BROADNIR, while other "
-            "tools mean B08. Rename it, as .rename(NIR='B8A')."
-        )
-    return {}
+@lru_cache(1024, typed=True)
+def standard_name(name: object) -> tuple[str | None, int]:
+    """Our name for a band or cloud layer, and the resolution in its suffix, if any.
+
+    >>> standard_name("b4"), standard_name("B04_20m"), standard_name("nir08")
+    (('B04', 0), ('B04', 20), ('B8A', 0))
+    """
+    text = name.decode() if isinstance(name, bytes) else str(name)
+    stem, metres = (*re.split(r"[_-](\d+)m$", text.strip().lower()), "0")[:2]
+    return _NAMES.get(stem), int(metres)
 
 
 def looks_like_landsat(bands: Collection[str], metres: float) -> bool:
@@ -138,3 +117,24 @@ def _described(description: object) -> str:
     text = str(description).strip()
     numbered = re.match(r"B\d[\dA]?(?=[\s,(:])", text, re.IGNORECASE)
     return numbered[0] if numbered else text.replace(" ", "_")
+
+
+def _dialect(names: list[str]) -> dict[str, str]:
+    """Give the names whose meaning depends on the others beside them."""
+    lower = {name.lower() for name in names}
+    if landsat := sorted(filter(_LANDSAT.fullmatch, lower)):
+        raise CubeError(
+            f"The cube has {list_some(landsat)}, so it is Landsat imagery, whose bands are other "
+            "wavelengths. Load Sentinel-2 instead."
+        )
+    if "broadnir" in lower:  # FORCE
+        return {"nir": "B8A"}
+    if "swir_3" in lower:  # Digital Earth Australia
+        return {"swir_2": "B11", "swir_3": "B12"}
+    has_narrow = any(standard_name(name)[0] == "B8A" for name in names)
+    if "NIR" in names and {"SWIR1", "SWIR2", "REDEDGE1"} & set(names) and not has_narrow:
+        raise CubeError(
+            "Can't tell which band NIR is. FORCE calls B8A so, and B08 BROADNIR, while other "
+            "tools mean B08. Rename it, as .rename(NIR='B8A')."
+        )
+    return {}

@@ -13,7 +13,7 @@ from tests.helpers import QUICK, TRANSFORM, random_model, raster
 from tests.servers import serving
 from xchm import AssetError, CubeError, XchmWarning
 from xchm.cli import main
-from xchm.imagery.stac.items import may_leave_out
+from xchm.imagery.stac.selection import may_leave_out
 
 pytestmark = pytest.mark.filterwarnings("error::xchm.XchmWarning")
 

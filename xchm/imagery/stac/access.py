@@ -153,13 +153,13 @@ class Access:
         return retry(attempt, self.attempts)
 
 
+def is_remote(href: str) -> bool:
+    return "://" in href
+
+
 @cache
 def _connections(limit: int, process: int) -> threading.Semaphore:
     return threading.Semaphore(limit)
-
-
-def is_remote(href: str) -> bool:
-    return "://" in href
 
 
 def _local_size(href: str) -> int:

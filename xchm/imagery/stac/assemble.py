@@ -1,147 +1,33 @@
-"""From a query to an `Archive`, with what is known about where its pixels come from."""
+"""Choose the grid of a cube, and assemble the selected items into an `Archive` on that grid."""
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
+import shapely
 from dask.base import tokenize
 
 from xchm.core.files import public_name, split_member
-from xchm.errors import AssetError, CubeError, list_some, warn
-from xchm.imagery.acquisitions import OFFSET, Acquisition, merge_acquisitions
+from xchm.core.geometry import LONLAT, Area
+from xchm.core.grid import MOST_STRETCH, Frame, stretch
+from xchm.errors import CubeError
+from xchm.imagery.acquisitions import Acquisition, merge_acquisitions
 from xchm.imagery.radiometry import Radiometry
-from xchm.imagery.sentinel2 import BANDS
-from xchm.imagery.stac import items, screening
-from xchm.imagery.stac import items as skipping
-from xchm.imagery.stac.access import Access, is_remote
+from xchm.imagery.stac.access import is_remote
 from xchm.imagery.stac.archive import Archive
-from xchm.imagery.stac.items import (
-    FILE_BAD,
-    FILE_GONE,
-    LACKS_BAND,
-    NAMED,
-    NO_OFFSET,
-    UNREADABLE,
-    ItemFault,
-    Scene,
-    choose_layers,
-    read_scene,
-)
+from xchm.imagery.stac.items import Scene, outlines
 from xchm.imagery.stac.providers import connection_limit
 from xchm.imagery.stac.search import Query
+from xchm.imagery.stac.selection import Selection
 
-
-@dataclass(eq=False)
-class Selection:
-    """Items that are left out stay in ``scenes``, so that they change no date's rank.
-
-    ``count`` includes those without a known grid, which can't stay. ``offsets`` and ``presumed``
-    are as in `Archive`, by the items' ids.
-    """
-
-    scenes: list[Scene]
-    layers: list[str]
-    count: int
-    skipped: dict[str, ItemFault]
-    offsets: dict[str, int] = field(default_factory=dict)
-    presumed: set[str] = field(default_factory=set)
-
-    @property
-    def used(self) -> list[Scene]:
-        return [scene for scene in self.scenes if scene.id not in self.skipped]
-
-
-def select(query: Query, source: Any, bands: Any, skip: set[str], offset: int | None) -> Selection:
-    """Search, and leave out the items that can't be used. Too many of those are refused."""
-    if offset not in (None, 0, OFFSET):
-        raise CubeError(f"offset= is the digital number to subtract, 0 or {OFFSET}; got {offset}.")
-    scenes = _search(query, source)
-    layers = choose_layers([scene for scene in scenes if scene.id not in skip], bands)
-    scenes, faults = screening.with_frames([scene.only(layers) for scene in scenes], query.access)
-    unplaced = [scene for scene in scenes if not scene.frames]
-    scenes = items.within([scene for scene in scenes if scene.frames], query.area)
-    every = scenes + unplaced
-    selection = Selection(scenes, layers, len(every), {})
-    for scene in every:
-        if scene.id in skip:
-            selection.skipped[scene.id] = ItemFault(NAMED)
-        elif lacking := [name for name in layers if name not in scene.hrefs]:
-            selection.skipped[scene.id] = ItemFault(LACKS_BAND, " ".join(lacking))
-    _check_files(selection, every, faults, query.access, skip)
-    _settle_offsets(selection, query.access, offset)
-    if selection.skipped and skipping.are_too_many(selection.skipped, selection.count, skip):
-        raise skipping.refusal(selection.skipped, selection.count, skip)
-    return selection
-
-
-def _search(query: Query, source: Any) -> list[Scene]:
-    found = (read_scene(item, base) for item, base in query.items(source))
-    scenes: list[Scene] = []
-    others: list[Scene] = []
-    for scene in found:
-        if query.dates.holds(scene.time) and items.touches_footprint(scene, query.area):
-            is_sentinel = scene.record.level or scene.hrefs.keys() & BANDS.keys()
-            (scenes if is_sentinel else others).append(scene)
-    if scenes and others:
-        warn(
-            f"{len(others)} of the items are no Sentinel-2 imagery, and are not used: "
-            f"{list_some((scene.id for scene in others), 3)}."
-        )
-    return sorted(scenes, key=lambda scene: (scene.time, scene.id))
-
-
-def _check_files(
-    selection: Selection,
-    scenes: list[Scene],
-    faults: dict[str, AssetError],
-    access: Access,
-    skip: set[str],
-) -> None:
-    """``faults`` are those that were met while the items' grids were read."""
-    skipped, count = selection.skipped, selection.count
-    scenes = [scene for scene in scenes if scene.id not in skipped]
-    if UNREADABLE in skip:
-        faults = screening.unreadable(scenes, access)
-        if faults and len(faults) == len(scenes):
-            raise next(iter(faults.values()))
-        skipped |= dict.fromkeys(faults, ItemFault(FILE_BAD))
-        return
-    # In a search too small to spare an item, the answers could only bring an error forward.
-    remote = any(is_remote(href) for scene in scenes for href in scene.hrefs.values())
-    refusing = bool(skipped) and skipping.are_too_many(skipped, count, skip)
-    worth_asking = not remote or refusing or skipping.may_leave_out(1, count)
-    suspects = [scene for scene in scenes if worth_asking or scene.id in faults]
-    gone = screening.gone_files(suspects, access)
-    for scene in suspects:
-        if scene.id in gone:
-            skipped[scene.id] = ItemFault(FILE_GONE, " ".join(gone[scene.id]))
-        elif scene.id in faults:
-            raise faults[scene.id]
-
-
-def _settle_offsets(selection: Selection, access: Access, stated: int | None) -> None:
-    """Take each item's from its metadata, else its date, else its pixels, else the user."""
-    unknown = []
-    for step, scene in enumerate(selection.scenes):
-        offset = scene.record.offset
-        if offset is None and stated is None:
-            offset = scene.record.usual_offset(scene.time)
-            if offset:
-                selection.presumed.add(scene.id)
-        selection.offsets[scene.id] = offset or 0
-        if offset is None and stated != 0 and scene.id not in selection.skipped:
-            unknown.append(step)
-    if unknown:
-        for step in screening.ambiguous(selection.scenes, unknown, access):
-            name = selection.scenes[step].id
-            if stated:
-                selection.offsets[name] = stated
-            else:
-                selection.skipped[name] = ItemFault(NO_OFFSET)
+LONGEST_SIDE = 500_000  # Pixels.
+_METRES_A_DEGREE = 110_000
+_SLACK = 1e-6  # Of a pixel.
 
 
 def build_archive(
@@ -149,7 +35,7 @@ def build_archive(
 ) -> tuple[Archive, list[Acquisition]]:
     scenes, area = selection.scenes, query.area
     offsets = np.array([selection.offsets[scene.id] for scene in scenes], float)
-    frame = items.choose_frame(scenes, area, crs, resolution)
+    frame = choose_frame(scenes, area, crs, resolution)
     acquisitions = merge_acquisitions(
         np.array([s.time for s in scenes]), [[s.record] for s in scenes]
     )
@@ -169,7 +55,7 @@ def build_archive(
     return Archive(
         scenes=scenes,
         acquisitions=stacks,
-        extents=np.array([frame.extent(o.bounds) for o in items.outlines(scenes, frame.crs)]),
+        extents=np.array([frame.extent(o.bounds) for o in outlines(scenes, frame.crs)]),
         radiometry=Radiometry(1, np.zeros(len(scenes)), offsets, {}),
         presumed=frozenset(i for i, s in enumerate(scenes) if s.id in selection.presumed),
         frame=frame,
@@ -192,3 +78,74 @@ def _file_facts(href: str) -> str:
 
 def _connections(hrefs: Sequence[str]) -> int:
     return min((connection_limit(href) for href in hrefs if is_remote(href)), default=1)
+
+
+def choose_frame(scenes: Sequence[Scene], area: Area | None, crs: Any, resolution: Any) -> Frame:
+    frames = [scene.frame for scene in scenes]
+    name = _items_crs(scenes, area) if crs is None else _stated_crs(crs)
+    size = _pixel(min(frame.pixel_width for frame in frames) if resolution is None else resolution)
+    shape = area.to(name) if area else shapely.GeometryCollection(outlines(scenes, name))
+    _check_stretch(name, shape.bounds)
+    # Pixel edges fall where most items have theirs, so that those need no resampling.
+    corners = Counter((f.west % size, f.north % size) for f in frames if f.crs == name)
+    x, y = max(sorted(corners), key=corners.__getitem__, default=(0, 0))
+    west, south, east, north = (np.array(shape.bounds) - (x, y, x, y)) / size
+    left, top = int(np.floor(west + _SLACK)), int(np.ceil(north - _SLACK))
+    columns, rows = int(np.ceil(east - _SLACK)) - left, top - int(np.floor(south + _SLACK))
+    _check_side(max(rows, columns))
+    return Frame(name, x + left * size, y + top * size, size, size, (max(rows, 1), max(columns, 1)))
+
+
+def check_extent(area: Area | None, resolution: Any) -> None:
+    """Before the search, which would take many minutes for an area that is too large."""
+    size = _pixel(10 if resolution is None else resolution)
+    if area is not None:
+        west, south, east, north = area.lonlat.bounds
+        degrees = max(north - south, (east - west) * np.cos(np.radians(area.centre[1])))
+        _check_side(round(degrees * _METRES_A_DEGREE / size))
+
+
+def _pixel(size: Any) -> float:
+    if not isinstance(size, Real) or not 1 <= float(size) <= 1000:
+        raise CubeError(f"resolution= is a pixel's side, from 1 to 1000 metres; got {size!r}.")
+    return float(size)
+
+
+def _check_side(pixels: int) -> None:
+    if pixels > LONGEST_SIDE:
+        raise CubeError(
+            f"The grid would be {pixels:,} px across, over the limit of {LONGEST_SIDE:,} a side. "
+            "Split the area, or raise resolution=."
+        )
+
+
+def _items_crs(scenes: Sequence[Scene], area: Area | None) -> str:
+    names = {scene.frame.crs for scene in scenes}
+    if len(names) == 1:
+        return _stated_crs(names.pop())
+    everything = shapely.GeometryCollection(outlines(scenes, LONLAT))
+    longitude, latitude = (area or Area(everything, LONLAT, False)).centre
+    return f"EPSG:{(32601 if latitude >= 0 else 32701) + int((longitude + 180) % 360 // 6)}"
+
+
+def _stated_crs(crs: Any) -> str:
+    from pyproj import CRS
+    from pyproj.exceptions import CRSError
+
+    try:
+        parsed = CRS.from_user_input(crs)
+    except CRSError:
+        raise CubeError(f"Can't read crs={crs!r}. Write it like 'EPSG:32633'.") from None
+    if not parsed.is_projected or parsed.axis_info[0].unit_conversion_factor != 1:
+        raise CubeError(f"{parsed.name} does not count in metres. Pass a crs= that does.")
+    return parsed.to_string()
+
+
+def _check_stretch(crs: str, bounds: Sequence[float]) -> None:
+    west, south, east, north = bounds
+    corners = stretch(crs, np.array([west, east] * 2), np.repeat([south, north], 2))
+    if not (np.abs(corners - 1) <= MOST_STRETCH).all():
+        raise CubeError(
+            f"{crs} stretches metres by over {MOST_STRETCH:.0%} in this area. Pass a crs= made "
+            "for it, such as an equal-area one, or split the area."
+        )

@@ -32,6 +32,38 @@ class OutageError(AssetError):
     """The service did not answer. That says nothing of the file, so no item is skipped for it."""
 
 
+def read_band(
+    access: Access,
+    scene: Scene,
+    band: str,
+    frame: Frame,
+    window: Window,
+    steps: tuple[Convert, Convert],
+) -> np.ndarray:
+    """``steps`` decode the numbers and scale them. A coarse band takes both before it is spread."""
+    decode, scale = steps
+
+    def action(raster: BandFile) -> np.ndarray:
+        read, place = _reader(raster, scene, band), (raster.frame, frame, window)
+        if (factor := round(frame.pixel_width / raster.frame.pixel_width)) > 1:
+            return scale(average(lambda part: decode(read(part)), *place, factor))
+        return nearest(lambda part: scale(decode(read(part))), *place, np.nan)
+
+    return with_raster(access, scene, band, action)
+
+
+def read_numbers(
+    access: Access, scene: Scene, layer: str, frame: Frame, window: Window
+) -> np.ndarray:
+    """The file's own numbers, with `missing_value` where it has none."""
+
+    def action(raster: BandFile) -> np.ndarray:
+        read = _reader(raster, scene, layer)
+        return nearest(read, raster.frame, frame, window, missing_value(layer))
+
+    return with_raster(access, scene, layer, action)
+
+
 def with_raster[T](access: Access, scene: Scene, layer: str, action: Callable[[BandFile], T]) -> T:
     """Whatever goes wrong with a file, the error names it and holds no token."""
     href = scene.hrefs[layer]
@@ -65,38 +97,6 @@ def missing_value(layer: str) -> int:
 
 def layer_dtype(layer: str) -> np.dtype:
     return np.dtype(np.float32 if layer in BANDS else np.uint16 if layer == "QA60" else np.uint8)
-
-
-def read_numbers(
-    access: Access, scene: Scene, layer: str, frame: Frame, window: Window
-) -> np.ndarray:
-    """The file's own numbers, with `missing_value` where it has none."""
-
-    def action(raster: BandFile) -> np.ndarray:
-        read = _reader(raster, scene, layer)
-        return nearest(read, raster.frame, frame, window, missing_value(layer))
-
-    return with_raster(access, scene, layer, action)
-
-
-def read_band(
-    access: Access,
-    scene: Scene,
-    band: str,
-    frame: Frame,
-    window: Window,
-    steps: tuple[Convert, Convert],
-) -> np.ndarray:
-    """``steps`` decode the numbers and scale them. A coarse band takes both before it is spread."""
-    decode, scale = steps
-
-    def action(raster: BandFile) -> np.ndarray:
-        read, place = _reader(raster, scene, band), (raster.frame, frame, window)
-        if (factor := round(frame.pixel_width / raster.frame.pixel_width)) > 1:
-            return scale(average(lambda part: decode(read(part)), *place, factor))
-        return nearest(lambda part: scale(decode(read(part))), *place, np.nan)
-
-    return with_raster(access, scene, band, action)
 
 
 def _reader(raster: BandFile, scene: Scene, layer: str) -> Read:

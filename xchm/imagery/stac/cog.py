@@ -25,44 +25,11 @@ _BLOCK_BYTES_KEPT = 48 * 2**20
 _LARGEST_BLOCK = 4096**2
 _PIXEL_IS_AREA, _USER_DEFINED = 1, 32767
 
+# A decoder keeps its file's parsed header alive, so files of one layout share one.
+_decoders: dict[int, Callable[..., Any]] = {}
 
-class BandFile(ABC):
-    frame: Frame
-    block_shape: tuple[int, int]
-    dtype: np.dtype
-    nodata: float | None
-
-    def __init__(self, access: Access, href: str, size: int) -> None:
-        self.access, self.href, self.size = access, href, size
-
-    @property
-    @abstractmethod
-    def block_bytes(self) -> float:
-        """The typical size of a stored block."""
-
-    @abstractmethod
-    def decode(self, i: int, j: int) -> np.ndarray:
-        """A block, which may be padded past the file's edge."""
-
-    def read(self, window: Window) -> np.ndarray:
-        """The result may be a view of a cached block."""
-        rows, columns = (
-            cuts(np.arange(0, span.stop + step, step), span)
-            for span, step in zip(window, self.block_shape, strict=True)
-        )
-        if len(rows) == len(columns) == 1:
-            return _block(self, rows[0][0], columns[0][0])[rows[0][1], columns[0][1]]
-        values = np.empty(window_shape(window), self.dtype)
-        for row, column in product(rows, columns):
-            values[row[2], column[2]] = _block(self, row[0], column[0])[row[1], column[1]]
-        return values
-
-
-@cached(LRUCache(_BLOCK_BYTES_KEPT, lambda block: block.nbytes), condition=threading.Condition())
-def _block(raster: BandFile, i: int, j: int) -> np.ndarray:
-    block = raster.decode(i, j)
-    block.flags.writeable = False
-    return block
+# rasterio changes GDAL's global table of handlers whenever it opens or closes a file object.
+_registering = threading.Lock()
 
 
 @cached(
@@ -103,8 +70,43 @@ def _plain_frame(page: Any) -> Frame | None:
     return Frame(f"EPSG:{code}", x - column * width, y + row * height, width, height, page.shape)
 
 
-# A decoder keeps its file's parsed header alive, so files of one layout share one.
-_decoders: dict[int, Callable[..., Any]] = {}
+class BandFile(ABC):
+    frame: Frame
+    block_shape: tuple[int, int]
+    dtype: np.dtype
+    nodata: float | None
+
+    def __init__(self, access: Access, href: str, size: int) -> None:
+        self.access, self.href, self.size = access, href, size
+
+    @property
+    @abstractmethod
+    def block_bytes(self) -> float:
+        """The typical size of a stored block."""
+
+    @abstractmethod
+    def decode(self, i: int, j: int) -> np.ndarray:
+        """A block, which may be padded past the file's edge."""
+
+    def read(self, window: Window) -> np.ndarray:
+        """The result may be a view of a cached block."""
+        rows, columns = (
+            cuts(np.arange(0, span.stop + step, step), span)
+            for span, step in zip(window, self.block_shape, strict=True)
+        )
+        if len(rows) == len(columns) == 1:
+            return _block(self, rows[0][0], columns[0][0])[rows[0][1], columns[0][1]]
+        values = np.empty(window_shape(window), self.dtype)
+        for row, column in product(rows, columns):
+            values[row[2], column[2]] = _block(self, row[0], column[0])[row[1], column[1]]
+        return values
+
+
+@cached(LRUCache(_BLOCK_BYTES_KEPT, lambda block: block.nbytes), condition=threading.Condition())
+def _block(raster: BandFile, i: int, j: int) -> np.ndarray:
+    block = raster.decode(i, j)
+    block.flags.writeable = False
+    return block
 
 
 class _Tiled(BandFile):
@@ -131,10 +133,6 @@ class _Tiled(BandFile):
         content = self.access.part(self.href, start, start + length)
         index = i * self._starts.shape[1] + j
         return self._decode(content, index, jpegtables=self._tables)[0][0, :, :, 0]
-
-
-# rasterio changes GDAL's global table of handlers whenever it opens or closes a file object.
-_registering = threading.Lock()
 
 
 class _Other(BandFile):

@@ -98,14 +98,14 @@ def open_stac(
     (['B04', 'B08'], 2)
     """
     from xchm.core.geometry import read_area
-    from xchm.imagery.stac import assemble, items
-    from xchm.imagery.stac import items as skipping
     from xchm.imagery.stac.access import Access
+    from xchm.imagery.stac.assemble import build_archive, check_extent
     from xchm.imagery.stac.search import Query, read_dates
+    from xchm.imagery.stac.selection import record, report, select
 
     area, dates = read_area(bbox, geometry), read_dates(datetime)
     sizes = _chunk_sizes(chunks)
-    items.check_extent(area, resolution)
+    check_extent(area, resolution)
     options = dict(storage_options or {})
     if preset := providers.provider_name(source):
         collection = providers.preset_collection(preset, collection, options)
@@ -117,7 +117,7 @@ def open_stac(
     query = Query(collection, area, dates, _read_ids(ids, access), access)
     skip = {skip} if isinstance(skip, str) else set(skip or ())
 
-    selection = assemble.select(query, source, bands, skip, offset)
+    selection = select(query, source, bands, skip, offset)
     if not selection.used:
         raise _nothing_found(query, len(selection.skipped))
     records = [scene.record for scene in selection.used]
@@ -129,26 +129,15 @@ def open_stac(
         "stac_collection": collection,
         "stac_items": " ".join(scene.id for scene in selection.scenes),
         "skipped_items": " ".join(sorted(selection.skipped)),
-        "skipped_causes": skipping.record(selection.skipped),
+        "skipped_causes": record(selection.skipped),
     }
-    archive, acquisitions = assemble.build_archive(selection, query, crs, resolution)
+    archive, acquisitions = build_archive(selection, query, crs, resolution)
     layers = {name: _lazy_layer(archive, name, sizes) for name in selection.layers}
     cube = prepared_dataset(layers, acquisitions, archive.frame.grid(), facts)
     _announce(cube, archive, len(selection.skipped))
-    if report := skipping.report(selection.skipped, selection.count, skip):
-        warn(report)
+    if warning := report(selection.skipped, selection.count, skip):
+        warn(warning)
     return cube
-
-
-def _read_ids(ids: Any, access: Access) -> frozenset[str] | None:
-    if isinstance(ids, str | os.PathLike):
-        try:
-            ids = access.whole(os.fspath(ids)).decode("utf-8-sig").split()
-        except (TransferError, UnicodeError) as error:
-            raise XchmError(
-                f"Can't read {public_name(ids)} ({error}). ids= takes a list, or a UTF-8 file."
-            ) from None
-    return None if ids is None else frozenset(ids)
 
 
 def _chunk_sizes(chunks: Any) -> tuple[int, ...]:
@@ -165,6 +154,17 @@ def _chunk_sizes(chunks: Any) -> tuple[int, ...]:
     ):
         raise XchmError(f"chunks= takes a number of pixels, or one for 'y' and 'x'; got {chunks}.")
     return tuple(map(int, sizes.values()))
+
+
+def _read_ids(ids: Any, access: Access) -> frozenset[str] | None:
+    if isinstance(ids, str | os.PathLike):
+        try:
+            ids = access.whole(os.fspath(ids)).decode("utf-8-sig").split()
+        except (TransferError, UnicodeError) as error:
+            raise XchmError(
+                f"Can't read {public_name(ids)} ({error}). ids= takes a list, or a UTF-8 file."
+            ) from None
+    return None if ids is None else frozenset(ids)
 
 
 def _nothing_found(query: Query, skipped: int) -> CubeError:

@@ -24,6 +24,18 @@ _PROPERTIES = {
     "s2:generation_time": "GENERATION_TIME",
     "eo:cloud_cover": "Cloud_Coverage_Assessment",
 }
+PLANETARY_HOST = "sentinel2l2a01.blob.core.windows.net"
+_ALIASES = {"copernicus": "cdse", "copernicus-data-space": "cdse"}
+_TOKENS = "https://planetarycomputer.microsoft.com/api/sas/v1/token"
+_CDSE_BUCKET, _CDSE_ENDPOINT = "s3://eodata/", "https://eodata.dataspace.copernicus.eu"
+_L1C_BUCKET, _L2A_BUCKET = "s3://sentinel-s2-l1c/", "s3://sentinel-s2-l2a/"
+_PAYING = (
+    "Its bucket charges the reader's AWS account. To accept that, pass "
+    "storage_options={'requester_pays': True} or set AWS_REQUEST_PAYER=requester."
+)
+
+_tokens: dict[str, tuple[str, float]] = {}
+_renewing = threading.Lock()
 
 
 class Provider(NamedTuple):
@@ -43,15 +55,6 @@ PROVIDERS = {
         "https://stac.dataspace.copernicus.eu/v1", ("sentinel-2-l2a", "sentinel-2-l1c")
     ),
 }
-PLANETARY_HOST = "sentinel2l2a01.blob.core.windows.net"
-_ALIASES = {"copernicus": "cdse", "copernicus-data-space": "cdse"}
-_TOKENS = "https://planetarycomputer.microsoft.com/api/sas/v1/token"
-_CDSE_BUCKET, _CDSE_ENDPOINT = "s3://eodata/", "https://eodata.dataspace.copernicus.eu"
-_L1C_BUCKET, _L2A_BUCKET = "s3://sentinel-s2-l1c/", "s3://sentinel-s2-l2a/"
-_PAYING = (
-    "Its bucket charges the reader's AWS account. To accept that, pass "
-    "storage_options={'requester_pays': True} or set AWS_REQUEST_PAYER=requester."
-)
 
 
 def provider_name(source: object) -> str | None:
@@ -119,10 +122,6 @@ def access_advice(href: str) -> str:
     if href.startswith("s3://"):
         return "Check your AWS credentials; for a public bucket, set AWS_NO_SIGN_REQUEST=YES."
     return "If it needs a token, pass sign=, a function from an href to a signed one."
-
-
-_tokens: dict[str, tuple[str, float]] = {}
-_renewing = threading.Lock()
 
 
 def sign_planetary(href: str, refused: str | None, timeout: float) -> str:

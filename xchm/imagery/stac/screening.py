@@ -28,14 +28,6 @@ _CHECKING_CONNECTIONS = 64  # Each answer is one byte, so the time goes into wai
 _MOST_UNANSWERED = 3
 
 
-def _each(
-    action: Callable[[Any], Any], inputs: Iterable[Any], scenes: Sequence[Scene]
-) -> list[Any]:
-    limit = min((connection_limit(h) for s in scenes for h in s.hrefs.values()), default=1)
-    with ThreadPoolExecutor(limit) as pool:
-        return list(pool.map(action, inputs))
-
-
 def with_frames(
     scenes: Sequence[Scene], access: Access
 ) -> tuple[list[Scene], dict[str, AssetError]]:
@@ -148,3 +140,11 @@ def _windows(scene: Scene) -> list[Window]:
     top, bottom, left, right = frame.extent(shape.bounds)
     whole = slice(top, bottom), slice(left, right)
     return [shifted(part, whole) for part in radiometry.sample_windows(window_shape(whole))]
+
+
+def _each(
+    action: Callable[[Any], Any], inputs: Iterable[Any], scenes: Sequence[Scene]
+) -> list[Any]:
+    limit = min((connection_limit(h) for s in scenes for h in s.hrefs.values()), default=1)
+    with ThreadPoolExecutor(limit) as pool:
+        return list(pool.map(action, inputs))

@@ -1,0 +1,278 @@
+"""Select the items and layers of a cube, and explain why any item is left out."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import shapely
+
+from xchm.core.geometry import LONLAT, Area, unwrap
+from xchm.errors import AssetError, CubeError, list_some, warn
+from xchm.imagery.acquisitions import (
+    OFFSET,
+)
+from xchm.imagery.sentinel2 import BANDS, CLOUD_LAYERS, standard_name
+from xchm.imagery.stac import screening
+from xchm.imagery.stac.access import Access, is_remote
+from xchm.imagery.stac.items import Scene, outlines, read_scene
+from xchm.imagery.stac.search import Query
+
+UNREADABLE, AMBIGUOUS = "unreadable", "ambiguous"
+# Shares of a search's items. More points to a fault in the search, not to ordinary blemishes.
+MOST_OF_ONE_CAUSE, MOST_IN_ALL = 0.05, 0.1
+
+type Blemishes = Mapping[str, ItemFault]  # By the item's id.
+
+
+class Cause(NamedTuple):
+    """Why an item is left out. ``keyword`` is the value of ``skip=`` that accepts any number."""
+
+    text: str
+    keyword: str
+    other_fix: str = ""
+
+
+LACKS_BAND = Cause("a band is not listed", UNREADABLE, "leave the band out of bands=")
+FILE_GONE = Cause("a file is gone", UNREADABLE)
+FILE_BAD = Cause("a file is gone, refused or damaged", UNREADABLE)
+NO_OFFSET = Cause("the offset can't be told", AMBIGUOUS, "state it with offset=0 or offset=1000")
+NAMED = Cause("named in skip=", "")
+
+
+class ItemFault(NamedTuple):
+    cause: Cause
+    detail: str = ""
+
+
+@dataclass(eq=False)
+class Selection:
+    """Items that are left out stay in ``scenes``, so that they change no date's rank.
+
+    ``count`` includes those without a known grid, which can't stay. ``offsets`` and ``presumed``
+    are as in `Archive`, by the items' ids.
+    """
+
+    scenes: list[Scene]
+    layers: list[str]
+    count: int
+    skipped: dict[str, ItemFault]
+    offsets: dict[str, int] = field(default_factory=dict)
+    presumed: set[str] = field(default_factory=set)
+
+    @property
+    def used(self) -> list[Scene]:
+        return [scene for scene in self.scenes if scene.id not in self.skipped]
+
+
+def select(query: Query, source: Any, bands: Any, skip: set[str], offset: int | None) -> Selection:
+    """Search, and leave out the items that can't be used. Too many of those are refused."""
+    if offset not in (None, 0, OFFSET):
+        raise CubeError(f"offset= is the digital number to subtract, 0 or {OFFSET}; got {offset}.")
+    scenes = _search(query, source)
+    layers = choose_layers([scene for scene in scenes if scene.id not in skip], bands)
+    scenes, faults = screening.with_frames([scene.only(layers) for scene in scenes], query.access)
+    unplaced = [scene for scene in scenes if not scene.frames]
+    scenes = within([scene for scene in scenes if scene.frames], query.area)
+    every = scenes + unplaced
+    selection = Selection(scenes, layers, len(every), {})
+    for scene in every:
+        if scene.id in skip:
+            selection.skipped[scene.id] = ItemFault(NAMED)
+        elif lacking := [name for name in layers if name not in scene.hrefs]:
+            selection.skipped[scene.id] = ItemFault(LACKS_BAND, " ".join(lacking))
+    _check_files(selection, every, faults, query.access, skip)
+    _settle_offsets(selection, query.access, offset)
+    if selection.skipped and are_too_many(selection.skipped, selection.count, skip):
+        raise refusal(selection.skipped, selection.count, skip)
+    return selection
+
+
+def _search(query: Query, source: Any) -> list[Scene]:
+    found = (read_scene(item, base) for item, base in query.items(source))
+    scenes: list[Scene] = []
+    others: list[Scene] = []
+    for scene in found:
+        if query.dates.holds(scene.time) and touches_footprint(scene, query.area):
+            is_sentinel = scene.record.level or scene.hrefs.keys() & BANDS.keys()
+            (scenes if is_sentinel else others).append(scene)
+    if scenes and others:
+        warn(
+            f"{len(others)} of the items are no Sentinel-2 imagery, and are not used: "
+            f"{list_some((scene.id for scene in others), 3)}."
+        )
+    return sorted(scenes, key=lambda scene: (scene.time, scene.id))
+
+
+def touches_footprint(scene: Scene, area: Area | None) -> bool:
+    if area is None or scene.footprint is None:
+        return True
+    footprint = scene.footprint
+    if abs(footprint.bounds[0] - area.centre[0]) > 180:
+        footprint = unwrap(footprint, area.centre[0])
+    shapely.prepare(area.lonlat)
+    return area.lonlat.intersects(footprint)
+
+
+def within(scenes: Sequence[Scene], area: Area | None) -> list[Scene]:
+    """By the rasters' own extents, which are right where footprints aren't."""
+    if area is None:
+        return list(scenes)
+    shapes = outlines(scenes, LONLAT)
+    unique = {id(shape): shape for shape in shapes}
+    meets = {key: _meets(unwrap(shape), area) for key, shape in unique.items()}
+    return [scene for scene, shape in zip(scenes, shapes, strict=True) if meets[id(shape)]]
+
+
+def _meets(shape: Any, area: Area) -> bool:
+    turns = round((area.centre[0] - shape.bounds[0]) / 360)
+    return area.lonlat.intersects(shapely.affinity.translate(shape, 360 * turns))
+
+
+def choose_layers(scenes: Sequence[Scene], bands: Any) -> list[str]:
+    """By default, take each band that half of the items have, and SCL if nearly all have it."""
+    counts = Counter(name for scene in scenes for name in scene.hrefs)
+    if bands is None:
+        wanted = {name for name in BANDS if counts[name] and 2 * counts[name] >= len(scenes)}
+        if may_leave_out(len(scenes) - counts["SCL"], len(scenes)):
+            wanted.add("SCL")
+        if rare := [name for name in (*BANDS, "SCL") if counts[name] and name not in wanted]:
+            listed = ", ".join(f"{name} (in {counts[name]} of {len(scenes)})" for name in rare)
+            if not wanted & BANDS.keys():
+                raise CubeError(f"The items have different bands: {listed}. Choose with bands=.")
+            warn(f"Too few items have {listed}. The cube does without, unless bands= asks for it.")
+    else:
+        given = bands.replace(",", " ").split() if isinstance(bands, str) else list(bands)
+        wanted = {standard_name(name)[0] or "" for name in given}
+        if "" in wanted or not wanted & BANDS.keys():
+            raise CubeError(
+                f"bands= takes at least one band, named like 'B04' or 'red', and any of "
+                f"{list(CLOUD_LAYERS)}; got {given}."
+            )
+        if scenes and (absent := sorted(wanted - counts.keys())):
+            raise CubeError(
+                f"{len(scenes)} of {len(scenes)} items have no {' and no '.join(absent)}. Choose "
+                f"bands= from {sorted(counts)}."
+            )
+    return [name for name in (*BANDS, *CLOUD_LAYERS) if name in wanted]
+
+
+def _check_files(
+    selection: Selection,
+    scenes: list[Scene],
+    faults: dict[str, AssetError],
+    access: Access,
+    skip: set[str],
+) -> None:
+    """``faults`` are those that were met while the items' grids were read."""
+    skipped, count = selection.skipped, selection.count
+    scenes = [scene for scene in scenes if scene.id not in skipped]
+    if UNREADABLE in skip:
+        faults = screening.unreadable(scenes, access)
+        if faults and len(faults) == len(scenes):
+            raise next(iter(faults.values()))
+        skipped |= dict.fromkeys(faults, ItemFault(FILE_BAD))
+        return
+    # In a search too small to spare an item, the answers could only bring an error forward.
+    remote = any(is_remote(href) for scene in scenes for href in scene.hrefs.values())
+    refusing = bool(skipped) and are_too_many(skipped, count, skip)
+    worth_asking = not remote or refusing or may_leave_out(1, count)
+    suspects = [scene for scene in scenes if worth_asking or scene.id in faults]
+    gone = screening.gone_files(suspects, access)
+    for scene in suspects:
+        if scene.id in gone:
+            skipped[scene.id] = ItemFault(FILE_GONE, " ".join(gone[scene.id]))
+        elif scene.id in faults:
+            raise faults[scene.id]
+
+
+def _settle_offsets(selection: Selection, access: Access, stated: int | None) -> None:
+    """Take each item's from its metadata, else its date, else its pixels, else the user."""
+    unknown = []
+    for step, scene in enumerate(selection.scenes):
+        offset = scene.record.offset
+        if offset is None and stated is None:
+            offset = scene.record.usual_offset(scene.time)
+            if offset:
+                selection.presumed.add(scene.id)
+        selection.offsets[scene.id] = offset or 0
+        if offset is None and stated != 0 and scene.id not in selection.skipped:
+            unknown.append(step)
+    if unknown:
+        for step in screening.ambiguous(selection.scenes, unknown, access):
+            name = selection.scenes[step].id
+            if stated:
+                selection.offsets[name] = stated
+            else:
+                selection.skipped[name] = ItemFault(NO_OFFSET)
+
+
+def may_leave_out(count: int, items: int) -> bool:
+    """Say whether this many items may be left out for one cause. The limit is rounded up."""
+    share = MOST_OF_ONE_CAUSE * items
+    return count <= (math.ceil(round(share, 6)) if share >= 1 else 0)
+
+
+def are_too_many(item_faults: Blemishes, items: int, skip: Collection[str]) -> bool:
+    counts = [len(names) for names in _by_cause(_unasked(item_faults, skip)).values()]
+    return not may_leave_out(max(counts, default=0), items) or sum(counts) >= MOST_IN_ALL * items
+
+
+def refusal(item_faults: Blemishes, items: int, skip: Collection[str]) -> CubeError:
+    """Name every cause, with all the fixes."""
+    unasked = _unasked(item_faults, skip)
+    causes = _by_cause(unasked)
+    keywords = sorted({cause.keyword for cause in causes} | {UNREADABLE, AMBIGUOUS} & set(skip))
+    lines = [
+        f"{len(unasked)} of {items} items can't be used. That is too many to leave out unasked: "
+        f"the limit is {MOST_OF_ONE_CAUSE:.0%} for one cause, and under {MOST_IN_ALL:.0%} in all."
+    ]
+    for cause, group in causes.items():
+        fix = f" You can {cause.other_fix}." if cause.other_fix else ""
+        lines.append(f"- {_describe(cause, group, items, 12)}.{fix}")
+    lines.append(f"To do without all of them, pass skip={keywords}.")
+    return (AssetError if FILE_GONE in causes else CubeError)("\n".join(lines))
+
+
+def report(item_faults: Blemishes, items: int, skip: Collection[str]) -> str:
+    """Say what was left out without being asked for. The text is empty if nothing was."""
+    unasked = _unasked(item_faults, skip)
+    causes = "; ".join(_describe(*pair, items, 3) for pair in _by_cause(unasked).items())
+    return causes and (
+        f"{len(unasked)} of {items} items are left out, and the next best pass fills their place "
+        f"({causes}). The attribute skipped_causes lists them all."
+    )
+
+
+def record(item_faults: Blemishes) -> str:
+    """List every item under its cause, for the attribute ``skipped_causes``."""
+    return "; ".join(
+        f"{cause.text}: {', '.join(f'{n} ({d})' if d else n for n, d in group.items())}"
+        for cause, group in _by_cause(item_faults).items()
+    )
+
+
+def _describe(cause: Cause, group: dict[str, str], items: int, most: int) -> str:
+    share = f"{len(group)} of {items} items"
+    if cause == LACKS_BAND:
+        bands = sorted({band for detail in group.values() for band in detail.split()})
+        return f"{share} have no {' or no '.join(bands)}: {list_some(group, most)}"
+    names = (f"{detail} of item {name}" if detail else name for name, detail in group.items())
+    return f"in {share}, {cause.text}: {list_some(names, most)}"
+
+
+def _unasked(item_faults: Blemishes, skip: Collection[str]) -> Blemishes:
+    return {
+        name: fault
+        for name, fault in item_faults.items()
+        if name not in skip and fault.cause.keyword not in skip
+    }
+
+
+def _by_cause(item_faults: Blemishes) -> dict[Cause, dict[str, str]]:
+    """Give each cause's items, with their details."""
+    groups: dict[Cause, dict[str, str]] = defaultdict(dict)
+    for name, (cause, detail) in sorted(item_faults.items()):
+        groups[cause][name] = detail
+    return groups
