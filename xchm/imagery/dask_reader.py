@@ -5,8 +5,7 @@ the chunks under it inside its own task, and drops them. Where that can't work o
 much, the tiles share their chunks through the outer graph.
 """
 
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from copy import copy
 from functools import partial
 from itertools import product
@@ -18,6 +17,8 @@ import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
 
+from xchm.core.internals import needs_cluster
+from xchm.core.parallel import waiting_pool
 from xchm.core.windows import TILE, Window, cuts, window_shape
 from xchm.imagery.radiometry import Radiometry
 from xchm.imagery.slots import SlotPlan
@@ -46,7 +47,7 @@ class DaskTileReader:
         rows, columns = self._edges
         if rows[-1] * columns[-1] <= TILE**2 or len(rows) == len(columns) == 2:
             return False
-        if any(map(_needs_a_cluster, self._graph.layers.values())):
+        if needs_cluster(self._graph):
             return False
         keys = list(product(self._names, range(len(self._times) - 1), [0], [0]))
         graph = dict(self._graph.cull(keys))
@@ -58,7 +59,7 @@ class DaskTileReader:
     def __call__(self, period: int, window: Window) -> np.ndarray:
         """Compute the window here and now, one column of chunks at a time."""
         pixels = self._recipe.allocate(period, window_shape(window))
-        with ThreadPoolExecutor(_THREADS) as pool:
+        with waiting_pool("chunks", _THREADS) as pool:
             for place, part, destination in self._pieces(window):
                 tasks = {}
                 for slot in range(len(pixels)):
@@ -123,15 +124,3 @@ class DaskTileReader:
         for (slot, part, destination), piece in zip(places, packed, strict=True):
             pixels[slot, :, *destination] = piece[:, *part]
         return pixels
-
-
-def _needs_a_cluster(layer: Mapping[Any, Any]) -> bool:
-    """Persisted chunks and peer-to-peer rechunking exist only there."""
-    materialised = getattr(layer, "mapping", {})
-    nodes = (
-        [next(iter(materialised.values())), next(reversed(materialised.values()))]
-        if materialised
-        else []
-    )
-    makers = [type(layer), *map(type, nodes), *(getattr(node, "func", None) for node in nodes)]
-    return any(str(getattr(maker, "__module__", "")).startswith("distributed") for maker in makers)

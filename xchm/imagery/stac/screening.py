@@ -13,6 +13,7 @@ from cachetools import LRUCache, cached
 
 from xchm.core.display import progress_bar
 from xchm.core.geometry import LONLAT, Area
+from xchm.core.parallel import waiting_pool
 from xchm.core.remote import TransferError
 from xchm.core.windows import Window, shifted, window_shape
 from xchm.errors import AssetError, warn
@@ -68,6 +69,7 @@ def gone_files(scenes: Sequence[Scene], access: Access) -> dict[str, list[str]]:
             return []
 
     remote = any(is_remote(href) for scene in scenes for href in scene.hrefs.values())
+    # Unlike waiting_pool, this lets Ctrl-C return while requests wait for a busy server.
     pool = ThreadPoolExecutor(_CHECKING_CONNECTIONS if remote else 1, "xchm-check")
     try:
         answers = pool.map(check, scenes)
@@ -146,5 +148,5 @@ def _each(
     action: Callable[[Any], Any], inputs: Iterable[Any], scenes: Sequence[Scene]
 ) -> list[Any]:
     limit = min((connection_limit(h) for s in scenes for h in s.hrefs.values()), default=1)
-    with ThreadPoolExecutor(limit) as pool:
+    with waiting_pool("screen", limit) as pool:
         return list(pool.map(action, inputs))

@@ -5,7 +5,6 @@ import os
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,12 +20,14 @@ from pystac_client.stac_api_io import StacApiIO
 
 from xchm.core.files import public_name, split_member, user_path
 from xchm.core.geometry import Area
+from xchm.core.parallel import waiting_pool
 from xchm.core.remote import TransferError, is_http, redact, request, retry
 from xchm.errors import AssetError, XchmError
 from xchm.imagery.stac.access import Access, is_remote
 from xchm.imagery.stac.providers import PROVIDERS, may_be_product, safe_items
 
 MOST_ITEMS = 100_000
+_CATALOGUE_CONNECTIONS = 8
 _PAGE = 100  # Earth Search fails on pages over about 250, and Copernicus refuses over 200.
 # An item, and the href that its own are relative to.
 Found = tuple[Mapping[str, Any], str | None]
@@ -110,7 +111,7 @@ class Query:
     def _walk(self, root: Mapping[str, Any], base: str | None) -> Iterator[Found]:
         """Breadth first, so that a level's files are fetched side by side."""
         seen, level = {base}, _links(root, base, "child", "item")
-        with ThreadPoolExecutor(8) as pool:
+        with waiting_pool("catalogue", _CATALOGUE_CONNECTIONS) as pool:
             while level := [href for href in dict.fromkeys(level) if href not in seen]:
                 seen.update(level)
                 _check_count(len(seen))
