@@ -68,8 +68,7 @@ class Grid:
 
     def locate(self, x: Any, y: Any) -> tuple[Any, Any]:
         """Fractional rows and columns from the corner, rounded so that edges are hit exactly."""
-        west, _, _, north = self.bounds
-        rows, columns = (north - y) / self.pixel_height, (x - west) / self.pixel_width
+        rows, columns = _locate(self, x, y)
         return np.round(rows, 6), np.round(columns, 6)
 
     def offset_of(self, other: Grid) -> tuple[int, int] | None:
@@ -139,7 +138,7 @@ class Frame(NamedTuple):
 
     def locate(self, x: Any, y: Any) -> tuple[Any, Any]:
         """Fractional rows and columns, counted from the corner."""
-        return (self.north - y) / self.pixel_height, (x - self.west) / self.pixel_width
+        return _locate(self, x, y)
 
     def extent(self, bounds: Bounds) -> tuple[int, int, int, int]:
         """The first row, the row after the last, and the same of the columns, within the frame."""
@@ -159,6 +158,11 @@ class Frame(NamedTuple):
 
         x, y = self.centres(np.arange(self.shape[0]), np.arange(self.shape[1]))
         return Grid(CRS(self.crs), x, y, self.pixel_width, self.pixel_height)
+
+
+def _locate(grid: Grid | Frame, x: Any, y: Any) -> tuple[Any, Any]:
+    west, _, _, north = grid.bounds
+    return (north - y) / grid.pixel_height, (x - west) / grid.pixel_width
 
 
 @lru_cache(64)

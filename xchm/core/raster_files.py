@@ -27,25 +27,30 @@ def is_large(shape: tuple[int, int]) -> bool:
 def lazy_array(read: Callable[[Window], np.ndarray], shape: tuple[int, int]) -> Any:
     import dask.array as da
 
-    meta = np.empty((0, 0), np.float32)
-    return da.from_array(_Sliceable(read, shape), 2 * TILE, name=False, fancy=False, meta=meta)
+    array, meta = SliceableArray(read, shape, np.float32), np.empty((0, 0), np.float32)
+    return da.from_array(array, 2 * TILE, name=False, fancy=False, meta=meta)
 
 
-class _Sliceable:
-    ndim, dtype = 2, np.dtype(np.float32)
+class SliceableArray:
+    """An array for Dask, whose values come from a function that reads one slice of each axis."""
 
-    def __init__(self, read: Callable[[Window], np.ndarray], shape: tuple[int, int]) -> None:
-        self.read, self.shape = read, shape
+    def __init__(self, read: Callable[..., np.ndarray], shape: tuple[int, ...], dtype: Any) -> None:
+        self.read, self.shape, self.ndim, self.dtype = read, shape, len(shape), np.dtype(dtype)
 
-    def __getitem__(self, index: tuple[Any, Any]) -> np.ndarray:
-        """Dask fuses later indexing into this call."""
-        rows, columns = (
-            np.arange(size)[part] for size, part in zip(self.shape, index, strict=True)
+    def __getitem__(self, key: Any) -> np.ndarray:
+        """Read the smallest box around the key. Dask may merge later indexing into this call."""
+        key = np.index_exp[key]
+        axes = [index for index in key if index is not None]
+        axes += [slice(None)] * (self.ndim - len(axes))
+        picked = [np.arange(size)[index] for size, index in zip(self.shape, axes, strict=True)]
+        if not all(np.size(axis) for axis in picked):
+            return np.broadcast_to(self.dtype.type(0), self.shape)[key]
+        values = self.read(tuple(slice(int(axis.min()), int(axis.max()) + 1) for axis in picked))
+        within = (
+            slice(None, None, index.step) if isinstance(index, slice) else axis - axis.min()
+            for index, axis in zip(axes, picked, strict=True)
         )
-        if not rows.size or not columns.size:
-            return np.empty(rows.shape + columns.shape, self.dtype)
-        window = slice(rows.min(), rows.max() + 1), slice(columns.min(), columns.max() + 1)
-        return self.read(window)[rows - rows.min()][..., columns - columns.min()]
+        return values[tuple(index if index is None else next(within) for index in key)]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

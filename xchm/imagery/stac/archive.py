@@ -13,6 +13,7 @@ from cachetools import LRUCache, cached
 
 from xchm.core.geometry import LONLAT, Area
 from xchm.core.grid import Frame
+from xchm.core.raster_files import SliceableArray
 from xchm.core.windows import STRIP, Window, window_shape
 from xchm.imagery.radiometry import Radiometry, mosaic, reflectance
 from xchm.imagery.sentinel2 import BANDS
@@ -131,40 +132,22 @@ def _rasterise(token: str, frame: Frame, outline: Any) -> bool | np.ndarray:
     return np.packbits(shapely.contains_xy(piece, *frame.centres(rows, columns)), axis=1)
 
 
-class ArchiveLayer:
-    """One of the archive's layers as an array that Dask can slice."""
-
-    ndim = 3
+class ArchiveLayer(SliceableArray):
+    """One of the archive's layers, as a (time, y, x) array that Dask can slice."""
 
     def __init__(self, archive: Archive, name: str) -> None:
+        shape = len(archive.acquisitions), *archive.frame.shape
+        super().__init__(partial(_read_steps, archive, name), shape, layer_dtype(name))
         self.archive, self.name = archive, name
-        self.shape, self.dtype = (
-            (len(archive.acquisitions), *archive.frame.shape),
-            layer_dtype(name),
-        )
 
     def __dask_tokenize__(self) -> tuple[str, str]:
         return self.archive.token, self.name
 
-    def __getitem__(self, key: Any) -> np.ndarray:
-        """Dask merges a user's indexing into this call, so a small cut reads little."""
-        key = np.index_exp[key]
-        axes = [index for index in key if index is not None]
-        axes += [slice(None)] * (3 - len(axes))
-        picked = [np.arange(size)[index] for size, index in zip(self.shape, axes, strict=True)]
-        if not all(np.size(axis) for axis in picked):
-            return np.broadcast_to(self.dtype.type(0), self.shape)[key]
-        steps, rows, columns = (slice(int(a.min()), int(a.max()) + 1) for a in picked)
-        dates = [
-            self.archive.prepared(self.name, step, (rows, columns))
-            for step in range(steps.start, steps.stop)
-        ]
-        within = (
-            slice(None, None, index.step) if isinstance(index, slice) else axis - axis.min()
-            for index, axis in zip(axes, picked, strict=True)
-        )
-        values = dates[0][None] if len(dates) == 1 else np.stack(dates)
-        return values[tuple(index if index is None else next(within) for index in key)]
+
+def _read_steps(archive: Archive, layer: str, box: tuple[slice, slice, slice]) -> np.ndarray:
+    steps, window = box[0], box[1:]
+    images = [archive.prepared(layer, step, window) for step in range(steps.start, steps.stop)]
+    return images[0][None] if len(images) == 1 else np.stack(images)
 
 
 def estimate_download(
