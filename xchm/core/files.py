@@ -5,7 +5,7 @@ import getpass
 import os
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
 from typing import IO
@@ -98,7 +98,7 @@ def atomic_write(destination: str | os.PathLike[str], overwrite: bool) -> Iterat
     path = Path(destination).expanduser().resolve()
 
     def refuse_existing() -> None:
-        if is_taken(path) and not overwrite:
+        if path.exists() and not overwrite:
             raise FileExistsError(
                 f"{destination} already exists. Choose another name, or pass overwrite=True."
             )
@@ -106,16 +106,34 @@ def atomic_write(destination: str | os.PathLike[str], overwrite: bool) -> Iterat
     if path.is_dir():
         raise IsADirectoryError(f"{destination} is a folder. Name a file in it.")
     refuse_existing()
-    with temporary_folder_in(path.parent, f".{path.name}.unfinished-") as folder:
-        yield folder / "new"
+    with (
+        temporary_folder_in(path.parent, f".{path.name}.unfinished-") as folder,
+        write_through_draft(folder / "new", path) as draft,
+    ):
+        yield draft
         refuse_existing()  # Another run may have finished meanwhile.
-        atomic_replace(folder / "new", path)
 
 
-def atomic_replace(draft: Path, path: Path) -> None:
-    """Flushed first, or a power cut could keep the name and lose the content."""
-    with draft.open("r+b") as file:
-        os.fsync(file.fileno())
+@contextmanager
+def write_through_draft(draft: Path, path: Path, flush: bool = True) -> Iterator[Path]:
+    """Give ``draft`` to write to. Rename it to ``path`` if the block succeeds, else delete it.
+
+    Both must be on one disk. A scratch file need not survive a power cut, so it needs no ``flush``.
+    """
+    try:
+        yield draft
+        atomic_replace(draft, path, flush)
+    except BaseException:
+        with suppress(OSError):
+            draft.unlink()
+        raise
+
+
+def atomic_replace(draft: Path, path: Path, flush: bool = True) -> None:
+    """Rename a file. Without ``flush``, a power cut could keep the name and lose the content."""
+    if flush:
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())
     draft.replace(path)
 
 
