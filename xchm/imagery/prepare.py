@@ -98,10 +98,10 @@ def _layer(cube: Cube, name: str) -> xr.Variable:
         return layer
     if name in BANDS:
         merge = partial(_merge_band, cube.radiometry, name)
-        values = _by_pass(merge, [layer], cube, np.dtype(np.float32))
+        values = _by_pass(name, merge, [layer], cube, np.dtype(np.float32))
     else:
         merge = partial(cube.radiometry.follow, cube.bands[0])
-        values = _by_pass(merge, [layer, cube.layers[cube.bands[0]]], cube, layer.dtype)
+        values = _by_pass(name, merge, [layer, cube.layers[cube.bands[0]]], cube, layer.dtype)
     return xr.Variable(layer.dims, values, layer.attrs)
 
 
@@ -113,7 +113,11 @@ def _merge_band(
 
 
 def _by_pass(
-    merge: Callable[..., np.ndarray], layers: list[xr.Variable], cube: Cube, dtype: np.dtype
+    name: str,
+    merge: Callable[..., np.ndarray],
+    layers: list[xr.Variable],
+    cube: Cube,
+    dtype: np.dtype,
 ) -> Any:
     groups = [list(found.steps) for found in cube.acquisitions]
     if layers[0].chunks is None:
@@ -123,15 +127,19 @@ def _by_pass(
         return result
 
     import dask.array as da
+    from dask.base import tokenize
 
     order, sizes = np.concatenate(groups), tuple(map(len, groups))
     arrays = [layer.data[order].rechunk({0: sizes}, method="tasks") for layer in layers]
+    # The name enters a map's identity. By default it would depend on the names in our code.
+    facts = name, cube.bands[0], cube.radiometry.as_plain_data(), groups
+    token = tokenize(*facts, [array.name for array in arrays])
     return da.map_blocks(
         partial(_merge_block, merge, groups),
         *arrays,
         chunks=((1,) * len(groups), *arrays[0].chunks[1:]),
         meta=np.empty((0, 0, 0), dtype),
-        token="xchm-prepare",
+        name=f"xchm-prepare-{token}",
     )
 
 

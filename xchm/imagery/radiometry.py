@@ -45,6 +45,11 @@ class Radiometry:
     nodata: Mapping[str, float]
     zero_is_valid: bool = False
 
+    def as_plain_data(self) -> list[Any]:
+        """Give every field as numbers and text, so that a hash does not depend on this class."""
+        nodata = [[band, float(value)] for band, value in sorted(self.nodata.items())]
+        return [self.gain, self.undo, self.offset, nodata, self.zero_is_valid]
+
     def terms(self, dtype: np.dtype, band: str, step: int) -> tuple[float, ...]:
         """The gain, what to undo, nodata as ``dtype`` holds it, the least size, and the offset."""
         nodata = self.nodata.get(band, np.nan)

@@ -51,7 +51,7 @@ class TileReader:
         if self.archive:
             names, reader = self.archive.identity, _ArchiveReader(self.recipe, self.archive)
         else:
-            names = tokenize(layer_tokens(layers.values()), cube.radiometry)
+            names = tokenize(layer_tokens(layers.values()), cube.radiometry.as_plain_data())
             arrays = {band: sliceable(layer) for band, layer in layers.items()}
             if all(array is not None for array in arrays.values()):
                 depth = min(max(map(stored_depth, layers.values())), _MOST_STEPS_HELD)
@@ -63,7 +63,8 @@ class TileReader:
                     self.sources, self._dask_reader = sources, reader
                     reader = reader.without_graph()
         times = [str(found.time) for found in cube.acquisitions]
-        self.identity = tokenize(names, self.recipe, times, cube.grid.bounds, cube.grid.shape)
+        facts = names, self.recipe.bands, self.recipe.rankings, times
+        self.identity = tokenize(*facts, cube.grid.bounds, cube.grid.shape)
         # Two lazy selections from one file can have the same identity, but never the same keys.
         unique = any(map(is_lazy_file, layers.values())) and uuid4().hex
         self.token = tokenize(self.identity, self.archive, bool(self.sources), unique)

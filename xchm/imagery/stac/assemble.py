@@ -51,7 +51,8 @@ def build_archive(
     outline = area.to(frame.crs).buffer(0) if area and area.outlined else None
     hrefs = [href for scene in selection.used for href in scene.hrefs.values()]
     files = [(s.id, str(s.time), sorted(map(_file_facts, s.hrefs.values()))) for s in scenes]
-    identity = tokenize(msgspec.json.encode([files, frame]), offsets, outline and outline.wkb)
+    wkb = None if outline is None else outline.wkb
+    identity = tokenize(msgspec.json.encode([files, list(frame)]), offsets, wkb)
     return Archive(
         scenes=scenes,
         acquisitions=stacks,
