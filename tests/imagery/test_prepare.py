@@ -57,8 +57,8 @@ def test_every_loader_gives_the_same_reflectance_and_grid(tmp_path, load, provid
 
 
 @pytest.fixture
-def twins(tmp_path):
-    """One pass, processed twice; the newer product has the offset, and a hole."""
+def reprocessed(tmp_path):
+    """One acquisition, processed twice; the newer product has the offset, and a hole."""
     newer = FOREST[1] + 1000
     newer[:, :10] = 0
     datatake = "GS2A_20200305T103021_024558_N"
@@ -74,25 +74,25 @@ def twins(tmp_path):
 
 
 @pytest.mark.parametrize("load", LOADERS.values(), ids=LOADERS)
-def test_the_newest_twin_lies_on_top_and_the_older_fills_its_holes(twins, load):
+def test_the_newest_product_lies_on_top_and_the_older_fills_its_holes(reprocessed, load):
     expected = np.hstack([FOREST[0][:, :10], FOREST[1][:, 10:]]) / 1e4
-    np.testing.assert_allclose(load(twins).B04, expected[None], atol=1e-7)
+    np.testing.assert_allclose(load(reprocessed).B04, expected[None], atol=1e-7)
 
 
-def test_a_mosaic_of_mixed_offsets_is_refused(twins):
+def test_a_mosaic_of_mixed_offsets_is_refused(reprocessed):
     with pytest.raises(CubeError, match=r"differ in their offset.*groupby"):
-        with_odc(twins, groupby="solar_day")
+        with_odc(reprocessed, groupby="solar_day")
 
 
-def test_items_must_cover_the_cube(twins):
+def test_items_must_cover_the_cube(reprocessed):
     with pytest.raises(CubeError, match="no item for 4 of"):
-        raw_cube(FOREST).chm.prepare(items=twins)
+        raw_cube(FOREST).chm.prepare(items=reprocessed)
     with pytest.raises(CubeError, match="not a valid STAC item"):
         raw_cube(FOREST).chm.prepare(items="items.json")
 
 
 @pytest.mark.parametrize(("day", "offset"), [("2022-02-27", 1000), ("2022-02-28", 0)])
-def test_the_date_settles_a_false_flag_in_a_users_stack(tmp_path, day, offset):
+def test_the_date_decides_a_false_flag_in_a_users_stack(tmp_path, day, offset):
     metadata = baseline("04.00", False), DECLARED
     item = local_item(tmp_path, "a", f"{day}T10:00:00Z", FOREST[0] + 1000, *metadata)
     red = stackstac.stack([item]).chm.prepare().B04
@@ -166,7 +166,7 @@ def test_band_names(name):
     assert list(cube.chm.prepare()) == ["B04", "B08", "B8A", "B11"]
 
 
-def test_of_two_resolutions_the_finer_is_used_and_true_twins_are_refused():
+def test_of_two_resolutions_the_finer_is_used_and_duplicates_are_refused():
     cube = raw_cube(FOREST, bands=["B04_10m"])
     both = cube.assign(B04_20m=cube.B04_10m + 50)[["B04_20m", "B04_10m"]]
     np.testing.assert_allclose(both.chm.prepare().B04, FOREST / 1e4, atol=1e-7)
@@ -208,13 +208,13 @@ def test_layout_does_not_matter(tmp_path, change, prepared):
     assert result.rio.crs == "EPSG:32633"
 
 
-def test_corners_are_mended_after_slicing_flipping_and_losing_attributes(twins):
-    stack = stackstac.stack(twins)[..., 20:3:-1, 5:]
+def test_corners_are_mended_after_slicing_flipping_and_losing_attributes(reprocessed):
+    stack = stackstac.stack(reprocessed)[..., 20:3:-1, 5:]
     for cube in stack.chm.prepare(), stack.drop_attrs().chm.prepare():
         assert (cube.x[0], cube.y[0]) == (WEST + 55, NORTH - 45)
 
 
-def test_nothing_is_read_when_metadata_settles_it():
+def test_nothing_is_read_when_metadata_is_enough():
     cube = raw_cube(FOREST + 1000, **baseline("05.00")).chunk(x=8)
     with no_computing():
         prepared = cube.chm.prepare().chm.prepare()
@@ -227,7 +227,7 @@ def test_a_prepared_cube_that_was_scaled_again_fails_when_read():
         cube.chm.prepare().compute()
 
 
-def test_without_datatakes_passes_are_told_apart_by_time():
+def test_without_datatakes_acquisitions_are_told_apart_by_time():
     times = ["2023-06-01T23:59:55", "2023-06-02T00:00:09", "2023-06-02T00:50:00", "2023-06-04"]
     values, clouds = FOREST.copy(), np.arange(4)[:, None, None] * np.ones_like(FOREST)
     values[0, :16] = values[1, 16:] = 0

@@ -10,15 +10,15 @@ from xchm.imagery.readers import TileReader
 from xchm.imagery.slots import make_slots, rank_acquisitions
 
 
-def passes_at(times, covers=None):
+def acquisitions_at(times, covers=None):
     times = pd.to_datetime(times).values
     covers = covers or [np.nan] * len(times)
     return [Acquisition(time, (i,), covers[i]) for i, time in enumerate(times)]
 
 
 @given(st.sets(st.integers(0, 900), min_size=1, max_size=150), st.integers(1, 60))
-def test_each_pass_is_in_one_slot_and_each_slot_has_a_pass(days, most):
-    acquisitions = passes_at(np.datetime64("2019-10-01") + np.array(sorted(days)))
+def test_each_acquisition_is_in_one_slot_and_no_slot_is_empty(days, most):
+    acquisitions = acquisitions_at(np.datetime64("2019-10-01") + np.array(sorted(days)))
     slots = make_slots(acquisitions, most)
     ranking = rank_acquisitions(acquisitions, slots)
     assert len(slots) <= most
@@ -27,24 +27,26 @@ def test_each_pass_is_in_one_slot_and_each_slot_has_a_pass(days, most):
 
 
 def test_a_dense_year_fills_forty_even_slots():
-    slots = make_slots(passes_at(pd.date_range("2023-01-02", "2023-12-31", freq="5D")), 40)
+    slots = make_slots(acquisitions_at(pd.date_range("2023-01-02", "2023-12-31", freq="5D")), 40)
     assert len(slots) == 40
     assert {(last - first) % 365 + 1 for first, last in slots} == {5, 10}
 
 
 def test_slots_follow_a_season_over_new_year_and_take_another_years_dates():
-    slots = make_slots(passes_at(["2018-11-15", "2018-12-15", "2019-01-15", "2019-02-15"]), 40)
-    other = passes_at(["2024-01-20", "2024-02-29", "2024-07-01", "2024-11-02", "2024-12-29"])
+    slots = make_slots(
+        acquisitions_at(["2018-11-15", "2018-12-15", "2019-01-15", "2019-02-15"]), 40
+    )
+    other = acquisitions_at(["2024-01-20", "2024-02-29", "2024-07-01", "2024-11-02", "2024-12-29"])
     assert rank_acquisitions(other, slots) == [[(3,)], [(4,)], [(0,)], [(1,)]]
 
 
-def test_passes_rank_by_cloud_cover_else_by_nearness_to_the_centre():
+def test_acquisitions_rank_by_cloud_cover_else_by_nearness_to_the_centre():
     times = ["2023-01-02", "2023-01-11", "2023-01-15"]
-    assert rank_acquisitions(passes_at(times), [(1, 21)]) == [[(1,), (2,), (0,)]]
-    assert rank_acquisitions(passes_at(times, [5, 80, 40]), [(1, 21)]) == [[(0,), (2,), (1,)]]
+    assert rank_acquisitions(acquisitions_at(times), [(1, 21)]) == [[(1,), (2,), (0,)]]
+    assert rank_acquisitions(acquisitions_at(times, [5, 80, 40]), [(1, 21)]) == [[(0,), (2,), (1,)]]
 
 
-def test_each_pixel_takes_all_its_bands_from_its_best_valid_pass():
+def test_each_pixel_takes_all_its_bands_from_its_best_valid_acquisition():
     values = np.array([[[100, 100, 100, 0]], [[200, 200, 0, 0]]], np.uint16)
     data = raw_cube(values, bands=["B04", "B08"], **{"eo:cloud_cover": ("time", [50, 1])})
     data["B08"] = data.B08.where((data.x != data.x[1]) | (data.time == data.time[0]), 0)

@@ -1,4 +1,4 @@
-"""Progress bars, notices, and HTML in which every value is escaped."""
+"""Show things to the user: progress bars, notices, and HTML pages."""
 
 import logging
 import math
@@ -12,18 +12,19 @@ from xchm.options import OPTIONS
 
 
 def progress_bar(title: str, over: Iterable[Any] | None = None, **options: Any) -> Any:
-    """``options`` are tqdm's."""
+    """Make a tqdm bar with these ``options``. It is hidden if the user turned progress off."""
     return _tqdm()(over, title, file=_stream(), disable=not OPTIONS["progress"], **options)
 
 
 def notice(text: str) -> None:
-    """Tell the user something that is no fault."""
+    """Tell the user something that is not an error or a warning."""
     logging.getLogger("xchm").info(text)
     if OPTIONS["progress"]:
         print(text, file=_stream())
 
 
 def render(template: str, **values: Any) -> str:
+    """Fill an HTML template. Every value is escaped."""
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
     loader = PackageLoader("xchm", "templates")
@@ -33,7 +34,8 @@ def render(template: str, **values: Any) -> str:
 
 
 def number(value: Any) -> str:
-    """
+    """Format a number with three significant digits, or with all digits before the point.
+
     >>> [number(value) for value in (12345.6, 23.456, -0.012345, 2, 0, math.nan)]
     ['12,346', '23.5', '-0.0123', '2.00', '0', '–']
     """
@@ -47,7 +49,7 @@ def percent(share: Any) -> str:
 
 
 def _stream() -> TextIO:
-    """A notebook shows stderr in red, as a fault."""
+    """Choose stderr, except in a notebook, which would show it in red like an error."""
     return sys.stdout if "ipykernel" in type(sys.stdout).__module__ else sys.stderr
 
 

@@ -15,7 +15,8 @@ from zipfile import ZipFile
 from xchm.core.remote import hide_from_logs, suppress_logs
 from xchm.errors import StoreError, XchmError
 
-_FULL, _LOCKED = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG), (errno.EROFS, errno.EACCES, errno.EPERM)
+_FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+_LOCKED = errno.EROFS, errno.EACCES, errno.EPERM
 _ELSEWHERE = "choose another place"
 _ZIP_MEMBER = re.compile(r"/vsizip/\{(.*)\}/(.*)")  # GDAL's name for a file in a zip file.
 _FORMATS = {
@@ -26,7 +27,7 @@ _FORMATS = {
 
 
 def public_name(source: object) -> str:
-    """A path or URL for error messages, without the parts that may be secrets.
+    """Give a path or URL for messages, without the parts that may be secret.
 
     >>> public_name("https://me:password@example.org/model?token=secret")
     'https://example.org/model'
@@ -138,11 +139,12 @@ def atomic_replace(draft: Path, path: Path, flush: bool = True) -> None:
 
 
 def is_taken(path: Path) -> bool:
-    """Whether anything could be lost here. An empty folder is free."""
+    """Say whether writing here could destroy anything. An empty folder counts as free."""
     return any(path.iterdir()) if path.is_dir() else path.exists()
 
 
 def temporary_folder(purpose: str) -> AbstractContextManager[Path]:
+    """Make a folder in the system's temporary folder, and delete it when the block ends."""
     return temporary_folder_in(
         Path(gettempdir()), f"xchm-{purpose}-", "point TMPDIR at another disk"
     )
@@ -150,7 +152,7 @@ def temporary_folder(purpose: str) -> AbstractContextManager[Path]:
 
 @contextmanager
 def temporary_folder_in(parent: Path, prefix: str, other_way: str = _ELSEWHERE) -> Iterator[Path]:
-    """A new folder, which goes when the block ends."""
+    """Make a folder in ``parent``, and delete it when the block ends."""
     with writing_to(parent, other_way):
         parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(prefix=prefix, dir=parent) as folder:
@@ -167,7 +169,7 @@ def user_name() -> str:
 
 @contextmanager
 def writing_to(place: object, other_way: str = _ELSEWHERE) -> Iterator[None]:
-    """Say which disk is full or locked. The system names a draft of ours, or nothing."""
+    """Name the place if its disk is full or locked. The system names only a draft, or nothing."""
     try:
         yield
     except OSError as error:
@@ -180,6 +182,6 @@ def writing_to(place: object, other_way: str = _ELSEWHERE) -> Iterator[None]:
 
 
 def _is_near(path: str | None, place: object) -> bool:
-    """Whether it is in the place or on the way to it, and so not a locked input."""
+    """Say whether the path is inside the place or above it, and so is not a locked input."""
     ours, named = Path(str(place)), Path(path or "")
     return ours.is_relative_to(named) or named.is_relative_to(ours)

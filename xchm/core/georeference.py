@@ -1,8 +1,4 @@
-"""Find the grid of an xarray object.
-
-Errors of `north_up` are plain ``ValueError`` that complete the sentence "The cube ...", so that
-callers can say which input is meant.
-"""
+"""Find the grid and the CRS of an xarray object, whichever library loaded it."""
 
 from __future__ import annotations
 
@@ -32,7 +28,11 @@ _CRS_ATTRIBUTES = (
 def north_up[Raster: (xr.Dataset, xr.DataArray)](
     raster: Raster,
 ) -> tuple[Raster, Grid, dict[str, slice]]:
-    """The raster turned north up, its grid, and the indexers that turn it back."""
+    """Turn a raster north up. Give it with its grid, and the indexers that turn it back.
+
+    An error is a plain ``ValueError`` that completes the sentence "The cube ...", so that the
+    caller can say which input is meant.
+    """
     raster = raster.rename(_axis_names(raster))
     flips = {
         axis: slice(None, None, -1)
@@ -55,7 +55,7 @@ def north_up[Raster: (xr.Dataset, xr.DataArray)](
 def require_grid(
     data: Any, name: str, kind: type[XchmError] = XchmError
 ) -> tuple[Any, Grid, dict[str, slice]]:
-    """`north_up` for a raster that must have a CRS, with whole errors of this ``kind``."""
+    """Call `north_up`, and also require a CRS. Errors are of this ``kind``, and use ``name``."""
     if not isinstance(data, xr.Dataset | xr.DataArray):
         raise kind(
             f"The {name} must be an xarray object; got {type(data).__name__}. Open it first."
@@ -70,7 +70,7 @@ def require_grid(
 
 
 def named_crs(crs: CRS) -> CRS:
-    """Some programs write a well-known CRS as a local one, and keep only its name."""
+    """Recover a well-known CRS that a program wrote as a local one, keeping only its name."""
     from pyproj import CRS
     from pyproj.exceptions import CRSError
 
@@ -82,6 +82,7 @@ def named_crs(crs: CRS) -> CRS:
 
 
 def _axis_names(raster: xr.Dataset | xr.DataArray) -> dict[Any, str]:
+    """Give the renaming that calls the two spatial dimensions x and y."""
     names = {}
     for axis, aliases in _AXES.items():
         found = [dim for dim in raster.dims if str(dim).lower() in aliases]
@@ -100,6 +101,7 @@ def _axis_names(raster: xr.Dataset | xr.DataArray) -> dict[Any, str]:
 
 
 def _spacing(centres: np.ndarray, axis: str) -> float:
+    """Give the distance between pixel centres, or 0 if there is only one."""
     if len(centres) == 1:
         return 0.0
     step = (centres[-1] - centres[0]) / (len(centres) - 1)
@@ -125,7 +127,7 @@ def _crs_of(raster: xr.Dataset | xr.DataArray) -> CRS | None:
         for name in _CRS_ATTRIBUTES:
             hints += [part.attrs.get(name) for part in parts]
             hints += [raster.coords[name].item()] if _is_scalar(raster, name) else []
-        # A bare 0 or NaN is the value of a grid mapping, and no code.
+        # A bare 0 or NaN is the value of a grid mapping, not an EPSG code.
         stated = next(
             (h for h in hints if str(h) not in ("None", "", "0", "1", "nan", "0.0")), None
         )
@@ -155,7 +157,7 @@ def _grid_mapping(raster: xr.Dataset | xr.DataArray) -> dict[str, Any] | None:
 
 
 def _loader_transform(raster: xr.Dataset | xr.DataArray) -> tuple[float, ...] | None:
-    """stackstac's attribute. Slicing leaves it stale, but it still shows where edges fall."""
+    """Read stackstac's transform. After slicing it is stale, but still shows the pixel edges."""
     for part in _parts(raster):
         transform = part.attrs.get("transform")
         if transform is not None and not isinstance(transform, str):
@@ -170,7 +172,7 @@ def _stated_width(raster: xr.Dataset | xr.DataArray) -> float:
 
 
 def _has_corner_coordinates(raster: xr.Dataset | xr.DataArray, grid: Grid) -> bool:
-    """stackstac labels pixels by their top left corner unless told otherwise."""
+    """Say whether the coordinates are the pixels' top left corners, as stackstac's default is."""
     size = grid.pixel_width, grid.pixel_height
     if transform := _loader_transform(raster):
         width, _, west, _, _, north = transform[:6]

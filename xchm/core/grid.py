@@ -1,4 +1,8 @@
-"""Where a raster's pixels lie, and how large they are on the ground."""
+"""Grids: where the pixels of a raster lie, and how large they are on the ground.
+
+`Grid` holds the coordinates of an xarray object exactly. `Frame` describes a file or a search in a
+few numbers. odc-geo's GeoBox is not used, because importing it also imports Dask and pyproj.
+"""
 
 from __future__ import annotations
 
@@ -17,10 +21,9 @@ if TYPE_CHECKING:
     from pyproj import CRS, Transformer
 
 
-Bounds = tuple[float, float, float, float]
+Bounds = tuple[float, float, float, float]  # West, south, east and north.
 
-
-MOST_STRETCH = 0.05
+MOST_STRETCH = 0.05  # A projection that changes lengths by no more than this counts as true.
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,14 +49,14 @@ class Grid:
 
     @property
     def bounds(self) -> Bounds:
-        """West, south, east and north edges."""
+        """Give the west, south, east and north edges."""
         dx, dy = self.pixel_width / 2, self.pixel_height / 2
         edges = self.x[0] - dx, self.y[-1] - dy, self.x[-1] + dx, self.y[0] + dy
         return float(edges[0]), float(edges[1]), float(edges[2]), float(edges[3])
 
     @property
     def corner(self) -> tuple[int, int]:
-        """The first pixel's row and column, counted from the CRS's origin."""
+        """Give the row and column of the first pixel, counted from the origin of the CRS."""
         row, column = -self.y[0] / self.pixel_height, self.x[0] / self.pixel_width
         return int((row + 0.25) // 1), int((column + 0.25) // 1)
 
@@ -62,17 +65,18 @@ class Grid:
         return Grid(self.crs, self.x[columns], self.y[rows], self.pixel_width, self.pixel_height)
 
     def padded(self, margin: int) -> Grid:
+        """Give the grid with ``margin`` more pixels on each side."""
         x = self.x[0] + self.pixel_width * np.arange(-margin, len(self.x) + margin)
         y = self.y[0] - self.pixel_height * np.arange(-margin, len(self.y) + margin)
         return Grid(self.crs, x, y, self.pixel_width, self.pixel_height)
 
     def locate(self, x: Any, y: Any) -> tuple[Any, Any]:
-        """Fractional rows and columns from the corner, rounded so that edges are hit exactly."""
+        """Give the fractional rows and columns of points, rounded so that edges are exact."""
         rows, columns = _locate(self, x, y)
         return np.round(rows, 6), np.round(columns, 6)
 
     def offset_of(self, other: Grid) -> tuple[int, int] | None:
-        """The row and column at which ``other`` starts, if its pixels line up with these."""
+        """Give the row and column where ``other`` starts, or None if the pixels don't line up."""
         west, south, east, north = other.bounds
         edges = np.array(self.locate(np.array([west, east]), np.array([north, south])))
         whole = np.rint(edges).astype(int)
@@ -80,10 +84,11 @@ class Grid:
         return (int(whole[0, 0]), int(whole[1, 0])) if lined_up and self.crs == other.crs else None
 
     def matches(self, other: Grid) -> bool:
+        """Say whether both grids have the same pixels."""
         return self.shape == other.shape and self.offset_of(other) == (0, 0)
 
     def coords(self, flips: dict[str, slice] | None = None) -> dict[str, xr.Variable]:
-        """CF coordinates, with the axes in ``flips`` reversed."""
+        """Give the CF coordinates, with the axes in ``flips`` reversed."""
         assert self.crs is not None
         flips = flips or {}
         coords, origin = {}, {}
@@ -105,7 +110,7 @@ class Grid:
     def raster(
         self, values: Any, flips: dict[str, slice], name: str, attrs: dict[str, Any]
     ) -> xr.DataArray:
-        """From north-up values, with the axes in ``flips`` reversed."""
+        """Make a DataArray from north-up values, with the axes in ``flips`` reversed."""
         values = values[tuple(flips.get(axis, slice(None)) for axis in "yx")]
         result = xr.DataArray(values, self.coords(flips), ("y", "x"), name, attrs)
         result.encoding["grid_mapping"] = "spatial_ref"
@@ -113,7 +118,7 @@ class Grid:
 
 
 class Frame(NamedTuple):
-    """A north-up grid in a few numbers, cheap to compare and to send."""
+    """A north-up grid in a few numbers, which is cheap to compare and to send to workers."""
 
     crs: str
     west: float
@@ -132,16 +137,16 @@ class Frame(NamedTuple):
         return self._replace(west=west, north=north, shape=window_shape(window))
 
     def centres(self, rows: Any, columns: Any) -> tuple[Any, Any]:
-        """x and y."""
+        """Give the x and y of the centres of these pixels."""
         x = self.west + (columns + 0.5) * self.pixel_width
         return x, self.north - (rows + 0.5) * self.pixel_height
 
     def locate(self, x: Any, y: Any) -> tuple[Any, Any]:
-        """Fractional rows and columns, counted from the corner."""
+        """Give the fractional rows and columns of points, counted from the north-west corner."""
         return _locate(self, x, y)
 
     def extent(self, bounds: Bounds) -> tuple[int, int, int, int]:
-        """The first row, the row after the last, and the same of the columns, within the frame."""
+        """Give the start and stop of the rows, then of the columns, that the bounds cover."""
         west, south, east, north = bounds
         rows, columns = self.locate(np.array([west, east]), np.array([north, south]))
         edges = np.floor(rows[0]), np.ceil(rows[1]), np.floor(columns[0]), np.ceil(columns[1])
@@ -149,6 +154,7 @@ class Frame(NamedTuple):
         return top, bottom, left, right
 
     def refined(self, factor: int) -> Frame:
+        """Give the same area with pixels that are ``factor`` times smaller on each side."""
         width, height = self.pixel_width / factor, self.pixel_height / factor
         shape = self.shape[0] * factor, self.shape[1] * factor
         return self._replace(pixel_width=width, pixel_height=height, shape=shape)
@@ -167,13 +173,14 @@ def _locate(grid: Grid | Frame, x: Any, y: Any) -> tuple[Any, Any]:
 
 @lru_cache(64)
 def transformer(source: str, target: str) -> Transformer:
+    """Give a transformer between two CRSs, which takes x or longitude first."""
     from pyproj import Transformer
 
     return Transformer.from_crs(source, target, always_xy=True)
 
 
 def stretch(crs: Any, x: Any, y: Any) -> Any:
-    """The map's metres to one on the ground."""
+    """Give the length on the map of one metre on the ground, at these points."""
     from pyproj import Proj
 
     projection = Proj(crs)
@@ -181,11 +188,14 @@ def stretch(crs: Any, x: Any, y: Any) -> Any:
 
 
 def pixel_metres(grid: Grid) -> np.ndarray:
-    """Each row's pixel height and width. A projection that hardly stretches is taken as true."""
+    """Give the height and the width of the pixels of each row, in metres.
+
+    A projection that stretches by no more than `MOST_STRETCH` is taken as true.
+    """
     crs, x = grid.crs, np.full(len(grid.y), grid.x.mean())
     assert crs is not None
     unit = crs.axis_info[0].unit_conversion_factor
-    stretched = crs.is_projected and abs(stretch(crs, x[0], grid.y.mean()) - 1)
+    stretched = abs(stretch(crs, x[0], grid.y.mean()) - 1) if crs.is_projected else 0
     if not (crs.is_geographic or MOST_STRETCH < stretched < np.inf):
         return np.outer([grid.pixel_height, grid.pixel_width], np.full(len(x), unit))
     geod, degrees = crs.get_geod(), transformer(crs.to_2d().to_wkt(), "EPSG:4326").transform

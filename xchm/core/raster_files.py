@@ -1,7 +1,4 @@
-"""Read a raster file by windows: as a Dask array, with its mask, and turned north up.
-
-An array from ``rioxarray.open_rasterio`` shows them as numbers, mostly as zeros.
-"""
+"""Read a raster file by windows: as a Dask array, with its mask, and turned north up."""
 
 import warnings
 from collections.abc import Callable
@@ -21,10 +18,12 @@ _MOST_AT_ONCE = 4096**2
 
 
 def is_large(shape: tuple[int, int]) -> bool:
+    """Say whether a raster is too large to read in one piece."""
     return shape[0] * shape[1] > _MOST_AT_ONCE
 
 
 def lazy_array(read: Callable[[Window], np.ndarray], shape: tuple[int, int]) -> Any:
+    """Make a float32 Dask array from a function that reads a window."""
     import dask.array as da
 
     array, meta = SliceableArray(read, shape, np.float32), np.empty((0, 0), np.float32)
@@ -55,7 +54,11 @@ class SliceableArray:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class FileMask:
-    """``source`` and ``options`` open a raster whose ``band`` has the mask, or is alpha."""
+    """The pixels that a file hides by a mask or an alpha band, or that a mosaic leaves empty.
+
+    An array from ``rioxarray.open_rasterio`` shows such pixels as numbers, mostly as zeros.
+    ``source`` and ``options`` open the file. Its ``band`` has the mask, or is the alpha band.
+    """
 
     source: str
     transform: Any
@@ -87,7 +90,7 @@ def file_mask(raster: xr.DataArray | xr.Dataset, grid: Grid) -> FileMask | None:
     try:
         # Its warnings were given when the raster was opened.
         with warnings.catch_warnings(action="ignore"), rasterio.open(source) as file:
-            if not _holds(file, grid):
+            if not _contains_grid(file, grid):
                 return None
             if file.count == 2 and file.colorinterp[1] == ColorInterp.alpha:
                 return FileMask(source, file.transform, 2, alpha=True)
@@ -101,7 +104,8 @@ def file_mask(raster: xr.DataArray | xr.Dataset, grid: Grid) -> FileMask | None:
     return None
 
 
-def _holds(file: Any, grid: Grid) -> bool:
+def _contains_grid(file: Any, grid: Grid) -> bool:
+    """Say whether the grid is a part of the file's own grid."""
     if not (file.count and file.transform.is_rectilinear):
         return False
     columns, rows = ~file.transform @ (grid.x[[0, -1]], grid.y[[0, -1]])
@@ -146,7 +150,10 @@ def rotated_transform(raster: xr.DataArray) -> Any:
 def unrotate(
     read: Callable[[Window], np.ndarray], shape: tuple[int, ...], transform: Any, crs: Any
 ) -> tuple[Any, Grid]:
-    """Give lazy values and their grid. Its pixels are half as wide, so that none is missed."""
+    """Resample a rotated raster to north up, and give the lazy values and their grid.
+
+    The new pixels are half as wide, so that no pixel of the raster is missed.
+    """
     rows, columns = shape
     x, y = transform @ (np.array([0, columns, 0, columns]), np.array([0, 0, rows, rows]))
     size = min(np.hypot(transform.a, transform.d), np.hypot(transform.b, transform.e)) / 2

@@ -25,9 +25,9 @@ _MOST_DOUBLINGS = 10  # The longest wait of our own is then 102 s.
 _LONGEST_RETRY_AFTER = 3600.0
 _NOTICEABLE_WAIT = 15.0
 _THROTTLING = {429, 503, 504}
-_PASSING_STATUSES = _THROTTLING | {408, 425, 500, 502, 520, 521, 522, 523, 524}
+_TRANSIENT_STATUSES = _THROTTLING | {408, 425, 500, 502, 520, 521, 522, 523, 524}
 _EXPLAINED = {400, 422}  # The body of these says what was wrong with the request.
-_LASTING = (
+_PERMANENT_ERRORS = (
     FileNotFoundError,
     FileExistsError,
     IsADirectoryError,
@@ -41,14 +41,14 @@ COPERNICUS = "dataspace.copernicus.eu"
 _COPERNICUS_INTERVAL = 60 / 1800  # It allows 2,000 requests a minute.
 _local = threading.local()
 
-# These write signed URLs, keys or session tokens into their records.
-_TALKATIVE = (
+# These loggers write signed URLs, keys or session tokens into their records.
+_LOGGERS_WITH_SECRETS = (
     "urllib3.connection urllib3.connectionpool urllib3.poolmanager urllib3.util.retry "
     "pystac_client.stac_api_io fsspec.http s3fs botocore.auth botocore.endpoint botocore.hooks "
     "botocore.parsers aiobotocore.endpoint aiobotocore.hooks aiobotocore.parsers"
 )
 _SHORTEST_SECRET = 6  # Shorter values, such as the r of sp=r, occur in any text.
-_hushed: ContextVar[bool] = ContextVar("hushed", default=False)
+_suppressed: ContextVar[bool] = ContextVar("hushed", default=False)
 _secrets: frozenset[str] = frozenset()
 _registering = threading.Lock()
 
@@ -56,17 +56,19 @@ _registering = threading.Lock()
 class TransferError(OSError):
     """A request failed. The text holds no secret.
 
-    ``passing`` says whether another attempt may succeed, and ``wait`` is the number of seconds
+    ``transient`` says whether another attempt may succeed, and ``wait`` is the number of seconds
     that the server asked for. A file that does not exist has the ``status`` 404 in any store.
     """
 
-    def __init__(self, cause: str, passing: bool = False, status: int = 0, wait: float = 0) -> None:
+    def __init__(
+        self, cause: str, transient: bool = False, status: int = 0, wait: float = 0
+    ) -> None:
         super().__init__(cause)
-        self.passing, self.status, self.wait = passing, status, wait
+        self.transient, self.status, self.wait = transient, status, wait
 
 
 def request(method: str, url: str, timeout: float, **options: Any) -> Response:
-    """Make one attempt, on a connection that this thread keeps open."""
+    """Send one request, on a connection that this thread keeps open. It is not repeated."""
     import requests
 
     if getattr(_local, "process", None) != os.getpid():
@@ -81,10 +83,10 @@ def request(method: str, url: str, timeout: float, **options: Any) -> Response:
         if status in _EXPLAINED:
             body = next(response.iter_content(2000), b"").decode(errors="replace")
             cause += f": {' '.join(mask_secrets(redact(body), secrets_in(url)).split())[:400]}"
-    wait = _seconds(response.headers.get("Retry-After"))
+    wait = _retry_after_seconds(response.headers.get("Retry-After"))
     if status in _THROTTLING and wait <= _LONGEST_RETRY_AFTER:
         host.pause(wait)  # The server means all threads, not only this one.
-    raise TransferError(cause.removesuffix(": "), status in _PASSING_STATUSES, status, wait)
+    raise TransferError(cause.removesuffix(": "), status in _TRANSIENT_STATUSES, status, wait)
 
 
 def is_http(href: str) -> bool:
@@ -99,16 +101,16 @@ def filesystem(url: str, options: Mapping[str, Any] | None) -> tuple[Any, str]:
 
 
 def retry[T](action: Callable[[], T], attempts: int) -> T:
-    """Repeat ``action`` through passing faults, waiting twice as long each time.
+    """Repeat ``action`` after transient errors, and wait twice as long each time.
 
-    A server that throttles gets twice as many attempts, because such spells last for minutes.
+    A server that throttles gets twice as many attempts, because throttling lasts for minutes.
     """
     for attempt in count(1):
         try:
             return attempt_once(action)
         except TransferError as error:
             allowed = 2 * attempts - 1 if error.status in _THROTTLING else attempts
-            if not error.passing or attempt >= allowed:
+            if not error.transient or attempt >= allowed:
                 raise
             if error.wait > _LONGEST_RETRY_AFTER:
                 cause = f"{error}, and the server asks to wait {error.wait / 3600:.1f} hours"
@@ -122,24 +124,24 @@ def retry[T](action: Callable[[], T], attempts: int) -> T:
 
 
 def attempt_once[T](action: Callable[[], T]) -> T:
-    """Make one attempt, with libraries' logs hushed and their errors as `TransferError`."""
+    """Call ``action`` with the libraries' logs suppressed. Raise any error as `TransferError`."""
     with suppress_logs():
         try:
             return action()
         except TransferError:
             raise
         except Exception as error:
-            fault = _translated(error)
+            fault = _as_transfer_error(error)
     raise fault  # Out here, so that no traceback keeps the original.
 
 
 @cache
 def _announce_wait(cause: str, minute: int) -> None:
-    """Say it once a minute, however many threads wait."""
+    """Log the wait once a minute, however many threads are waiting."""
     logging.getLogger("xchm").warning("The server is busy (%s). Waiting to try again.", cause)
 
 
-def _translated(error: Exception) -> TransferError:
+def _as_transfer_error(error: Exception) -> TransferError:
     if "CERTIFICATE_VERIFY_FAILED" in str(error):
         return TransferError(
             "the server's certificate can't be verified; if your network inspects traffic, set "
@@ -150,12 +152,12 @@ def _translated(error: Exception) -> TransferError:
     answer = getattr(error.__cause__, "response", None)
     facts = answer.get("ResponseMetadata", {}) if isinstance(answer, Mapping) else {}
     status = 404 if isinstance(error, FileNotFoundError) else facts.get("HTTPStatusCode", 0)
-    lasting = isinstance(error, _LASTING) or "Credentials" in name
-    wait = _seconds(facts.get("HTTPHeaders", {}).get("retry-after"))
-    return TransferError(f"{name}: {redact(error)}"[:300], not lasting, status, wait)
+    permanent = isinstance(error, _PERMANENT_ERRORS) or "Credentials" in name
+    wait = _retry_after_seconds(facts.get("HTTPHeaders", {}).get("retry-after"))
+    return TransferError(f"{name}: {redact(error)}"[:300], not permanent, status, wait)
 
 
-def _seconds(retry_after: str | None) -> float:
+def _retry_after_seconds(retry_after: str | None) -> float:
     """Read a Retry-After header, which holds a number of seconds or a date."""
     from urllib3.exceptions import InvalidHeader
     from urllib3.util import Retry
@@ -167,12 +169,13 @@ def _seconds(retry_after: str | None) -> float:
 
 
 class Pacer:
-    """Spaces out the requests that all threads of this process send to one host."""
+    """A rate limit for the requests that all threads of this process send to one host."""
 
     def __init__(self, interval: float) -> None:
         self._interval, self._next, self._lock = interval, 0.0, threading.Lock()
 
     def wait(self) -> None:
+        """Wait until the next request may be sent."""
         with self._lock:
             now = time.monotonic()
             turn = max(self._next, now)
@@ -181,6 +184,7 @@ class Pacer:
             time.sleep(turn - now)
 
     def pause(self, seconds: float) -> None:
+        """Hold back all requests for this long."""
         with self._lock:
             self._next = max(self._next, time.monotonic() + seconds)
 
@@ -200,7 +204,7 @@ def redact(text: object) -> str:
 
 
 def secrets_in(url: str) -> frozenset[str]:
-    """The password and the query's values, in each way that a library may spell them."""
+    """Find the password and the query values of a URL, in each spelling that libraries use."""
     values = re.findall(r"://[^/:@]*:([^/@]*)@", url)
     values += [part.split("=", 1)[-1] for part in url.partition("?")[2].split("&")]
     spellings = (s for v in values for s in (v, unquote(v), quote(unquote(v), safe="")))
@@ -251,14 +255,14 @@ def _mask_new_records() -> None:
 @contextmanager
 def suppress_logs() -> Iterator[None]:
     """Drop what the libraries log about our own calls, and nothing else."""
-    for name in _TALKATIVE.split():
-        logging.getLogger(name).addFilter(_is_audible)
-    token = _hushed.set(True)
+    for name in _LOGGERS_WITH_SECRETS.split():
+        logging.getLogger(name).addFilter(_is_allowed)
+    token = _suppressed.set(True)
     try:
         yield
     finally:
-        _hushed.reset(token)
+        _suppressed.reset(token)
 
 
-def _is_audible(_: logging.LogRecord) -> bool:
-    return not _hushed.get()
+def _is_allowed(_: logging.LogRecord) -> bool:
+    return not _suppressed.get()

@@ -1,4 +1,4 @@
-"""Rows and columns: tiles, halos and the chunks under them."""
+"""Windows of rows and columns: tiles, their margins, and the chunks under them."""
 
 from __future__ import annotations
 
@@ -16,17 +16,18 @@ def window_shape(window: Window) -> tuple[int, int]:
 
 
 def spans(size: int, step: int) -> list[slice]:
+    """Cut an axis into slices of ``step`` pixels. The last may be shorter."""
     return [slice(start, min(start + step, size)) for start in range(0, size, step)]
 
 
 def widen(window: Window, margin: int, shape: tuple[int, ...]) -> tuple[Window, Window]:
-    """`widen_span` along both axes."""
+    """Add a margin to a window. Give the wider window, and the place of the original in it."""
     rows, columns = widen_span(window[0], margin, shape[0]), widen_span(window[1], margin, shape[1])
     return (rows[0], columns[0]), (rows[1], columns[1])
 
 
 def widen_span(span: slice, margin: int, size: int) -> tuple[slice, slice]:
-    """The span with a margin, clipped to ``size``, and the span's place inside that.
+    """Add a margin to a span, within ``size``. Give it, and the place of the original in it.
 
     >>> widen_span(slice(5, 8), 2, 9)
     (slice(3, 9, None), slice(2, 5, None))
@@ -36,7 +37,7 @@ def widen_span(span: slice, margin: int, size: int) -> tuple[slice, slice]:
 
 
 def cuts(edges: np.ndarray, span: slice) -> list[tuple[int, slice, slice]]:
-    """Each chunk that ``span`` touches, the part of that chunk, and the part of the span."""
+    """Give each chunk that ``span`` touches, with their overlap in the chunk and in the span."""
     found = []
     first, last = np.searchsorted(edges, span.start, "right") - 1, np.searchsorted(edges, span.stop)
     for chunk in range(first, last):
@@ -49,13 +50,13 @@ def cuts(edges: np.ndarray, span: slice) -> list[tuple[int, slice, slice]]:
 
 
 def tight_window(mask: np.ndarray) -> Window:
-    """The smallest that holds every true pixel; there must be one."""
+    """Give the smallest window that holds every true pixel. There must be at least one."""
     rows, columns = (np.flatnonzero(mask.any(axis)).tolist() for axis in (1, 0))
     return slice(rows[0], rows[-1] + 1), slice(columns[0], columns[-1] + 1)
 
 
 def shifted(part: Window, window: Window) -> Window:
-    """From a part of ``window`` to the same pixels of what ``window`` was cut from."""
+    """Convert a part of ``window`` to the rows and columns of the whole raster."""
     rows, columns = (
         slice(outer.start + inner.start, outer.start + inner.stop)
         for inner, outer in zip(part, window, strict=True)

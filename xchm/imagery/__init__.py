@@ -1,1 +1,1 @@
-"""From users' Sentinel-2 data to a cube that the networks can read."""
+"""Turn users' Sentinel-2 data into a cube that the networks can read."""

@@ -1,4 +1,4 @@
-"""What STAC says about each time step, from the cube's coordinates or from the items."""
+"""Read the STAC metadata of each time step, and group the time steps into acquisitions."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,8 +14,9 @@ from xchm.core.validation import SIMULATED, SIMULATED_ITEM
 from xchm.errors import CubeError
 from xchm.imagery.sentinel2 import BANDS, standard_name
 
-OFFSET = 1000
+OFFSET = 1000  # Added to the digital numbers since processing baseline 04.00.
 
+# The STAC properties that may hold each fact. The first that is present counts.
 _FIELDS = {
     "id": ("id",),
     "uri": ("s2:product_uri", "sentinel2:product_uri", "sentinel:product_id"),
@@ -43,14 +44,17 @@ _OTHER_PLATFORMS = re.compile(
     re.IGNORECASE,
 )
 
-# Neighbouring tiles are seconds apart, and two satellites' passes ten minutes or more.
+# Neighbouring tiles are seconds apart, and the acquisitions of two satellites ten minutes or more.
 _GAP = np.timedelta64(5, "m")
 _DATATAKE_GAP = np.timedelta64(1, "h")
 
 
 @dataclass(frozen=True)
 class Acquisition:
-    """``steps`` index the cube's time axis; the first lies on top and the rest fill its holes."""
+    """One overflight of a satellite, which may have several tiles or processing versions.
+
+    ``steps`` index the cube's time axis. The first step lies on top, and the others fill its gaps.
+    """
 
     time: np.datetime64
     steps: tuple[int, ...]
@@ -59,9 +63,11 @@ class Acquisition:
 
 @dataclass(frozen=True)
 class ItemMetadata:
-    """One item's facts. ``offset`` is in its files; ``declared`` is what its assets claim.
+    """What the properties of one STAC item say about its imagery.
 
-    ``false_flag`` marks an item of Earth Search whose ``boa_offset_applied`` is false.
+    ``offset`` is the offset that its files really have, or None if that is unknown. ``declared`` is
+    the offset that its assets claim. ``false_flag`` marks an item of Earth Search whose
+    ``boa_offset_applied`` is false.
     """
 
     id: str
@@ -86,14 +92,15 @@ class ItemMetadata:
 
     @property
     def recency(self) -> float:
-        """The baseline, with 99.99 counted as oldest."""
+        """Give the baseline for sorting. The special value 99.99 counts as very old."""
         return (self.baseline or 0) % 99
 
 
 def merge_acquisitions(
-    times: np.ndarray, records: Sequence[Sequence[ItemMetadata]]
+    times: np.ndarray, metadata: Sequence[Sequence[ItemMetadata]]
 ) -> list[Acquisition]:
-    datatakes = [found[0].datatake for found in records]
+    """Group the time steps by acquisition, and put the newest processing first in each group."""
+    datatakes = [found[0].datatake for found in metadata]
     if not all(datatakes):
         datatakes = [""] * len(times)
     groups: list[list[int]] = []
@@ -105,11 +112,16 @@ def merge_acquisitions(
         groups[-1].append(step)
 
     def newness(step: int) -> tuple[float, str, str]:
-        return max((r.recency, r.generated, r.id) for r in records[step])
+        return max((meta.recency, meta.generated, meta.id) for meta in metadata[step])
 
     acquisitions = []
     for steps in groups:
-        covers = [r.cloud_cover for i in steps for r in records[i] if not np.isnan(r.cloud_cover)]
+        covers = [
+            meta.cloud_cover
+            for i in steps
+            for meta in metadata[i]
+            if not np.isnan(meta.cloud_cover)
+        ]
         order = tuple(sorted(steps, key=newness, reverse=True))
         acquisitions.append(
             Acquisition(times[steps[0]], order, float(np.mean(covers)) if covers else np.nan)
@@ -117,39 +129,42 @@ def merge_acquisitions(
     return sorted(acquisitions, key=lambda found: found.time)
 
 
-def records_from_cube(band: xr.DataArray, attrs: Mapping[str, Any]) -> list[list[ItemMetadata]]:
-    """One record a step."""
+def metadata_from_cube(band: xr.DataArray, attrs: Mapping[str, Any]) -> list[list[ItemMetadata]]:
+    """Read one item's metadata for each time step, from the cube's coordinates and attributes."""
     steps = band.sizes["time"]
     coords = _read_coords(band, *(key for keys in _FIELDS.values() for key in keys), "raster:bands")
     scaling = coords.pop("raster:bands", [None])[0]
     earth_search = any(str(name).startswith("earthsearch:") for name in band.coords)
     rows = ({**attrs, **{key: values[i] for key, values in coords.items()}} for i in range(steps))
-    return [[read_record(row, scaling, earth_search)] for row in rows]
+    return [[_parse_properties(row, scaling, earth_search)] for row in rows]
 
 
-def records_from_items(band: xr.DataArray, items: Any) -> list[list[ItemMetadata]]:
-    """The items behind each step: by id if the cube has ids, else by time."""
+def metadata_from_items(band: xr.DataArray, items: Any) -> list[list[ItemMetadata]]:
+    """Find the items of each time step: by id if the cube has ids, else by time."""
     parsed = [read_item(item) for item in _each_item(items)]
     times = band["time"].values
     if ids := _read_coords(band, "id").get("id"):
-        by_id = {record.id: [record] for _, record in parsed}
-        records = [by_id.get(str(name), []) for name in ids]
+        by_id = {meta.id: [meta] for _, meta in parsed}
+        metadata = [by_id.get(str(name), []) for name in ids]
     else:
-        records = [[] for _ in times]
-        for time, record in parsed:
+        metadata = [[] for _ in times]
+        for time, meta in parsed:
             gaps = np.abs(times - time)
             # A loader that groups by solar day stamps a step with its first item's time.
             for step in np.flatnonzero((gaps == gaps.min()) & (gaps < np.timedelta64(12, "h"))):
-                records[step].append(record)
-    if missing := [str(time)[:19] for time, found in zip(times, records, strict=True) if not found]:
+                metadata[step].append(meta)
+    if missing := [
+        str(time)[:19] for time, found in zip(times, metadata, strict=True) if not found
+    ]:
         raise CubeError(
             f"items= has no item for {len(missing)} of the cube's {len(times)} time steps, such "
             f"as {missing[0]}. Pass the items that the cube was loaded from."
         )
-    return records
+    return metadata
 
 
 def read_item(item: Any) -> tuple[np.datetime64, ItemMetadata]:
+    """Read the time and the metadata of a pystac Item or its dict."""
     try:
         content = item if isinstance(item, Mapping) else item.to_dict(transform_hrefs=False)
         properties = {**content["properties"], "id": content["id"]}
@@ -158,7 +173,7 @@ def read_item(item: Any) -> tuple[np.datetime64, ItemMetadata]:
             raise ValueError("it has no time")
         assets = [a for k, a in content.get("assets", {}).items() if standard_name(k)[0] in BANDS]
         scaling = next((a["raster:bands"][0] for a in assets if a.get("raster:bands")), None)
-        return time.to_datetime64(), read_record(properties, scaling, False)
+        return time.to_datetime64(), _parse_properties(properties, scaling, False)
     except CubeError:
         raise
     except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -168,7 +183,10 @@ def read_item(item: Any) -> tuple[np.datetime64, ItemMetadata]:
         ) from None
 
 
-def read_record(properties: Mapping[str, Any], scaling: Any, earth_search: bool) -> ItemMetadata:
+def _parse_properties(
+    properties: Mapping[str, Any], scaling: Any, earth_search: bool
+) -> ItemMetadata:
+    """Interpret an item's properties. ``scaling`` is an entry of a band's ``raster:bands``."""
     facts = {
         field: next((properties[key] for key in keys if _is_given(properties.get(key))), None)
         for field, keys in _FIELDS.items()
@@ -236,19 +254,19 @@ def _is_given(value: Any) -> bool:
 
 
 def _is_true(value: Any) -> bool:
-    """Saving a cube turns flags into numbers or text."""
+    """Read a flag, which saving the cube may have turned into a number or text."""
     return str(value).lower() in ("true", "1", "1.0")
 
 
 def _read_coords(band: xr.DataArray, *names: str) -> dict[str, list[Any]]:
-    """One value a step. stackstac makes a property a scalar when all items agree on it."""
+    """Give one value for each time step. stackstac keeps only one if all items agree."""
     found = {name: band.coords[name].variable for name in names if name in band.coords}
-    values = read_metadata({name: v for name, v in found.items() if set(v.dims) <= {"time"}})
+    values = _load_coords({name: v for name, v in found.items() if set(v.dims) <= {"time"}})
     return {name: np.broadcast_to(v, band.sizes["time"]).tolist() for name, v in values.items()}
 
 
-def read_metadata(coords: Mapping[str, xr.Variable]) -> dict[str, np.ndarray]:
-    """``.chunk()`` makes coordinates lazy too. They are tiny, so no pool is started for them."""
+def _load_coords(coords: Mapping[str, xr.Variable]) -> dict[str, np.ndarray]:
+    """Load coordinates that ``.chunk()`` made lazy. They are tiny, so no threads are started."""
     options = {} if on_cluster() else {"scheduler": "synchronous"}
     loaded = xr.Dataset(coords).compute(**options)
     return {name: loaded.variables[name].values for name in coords}

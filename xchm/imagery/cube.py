@@ -1,4 +1,4 @@
-"""A user's cube, checked and understood but not yet read."""
+"""Check a user's cube, and work out what it holds, without reading its pixels in full."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,8 +16,8 @@ from xchm.imagery.acquisitions import (
     Acquisition,
     ItemMetadata,
     merge_acquisitions,
-    records_from_cube,
-    records_from_items,
+    metadata_from_cube,
+    metadata_from_items,
 )
 from xchm.imagery.radiometry import Radiometry, infer_radiometry
 from xchm.imagery.sentinel2 import BANDS, find_layers, looks_like_landsat
@@ -37,7 +37,11 @@ _LEVELS = ("L1C", "L2A")
 
 @dataclass(frozen=True, eq=False)
 class Cube:
-    """``layers`` hold the user's own values as (time, y, x), north up; ``flips`` undoes that."""
+    """A checked cube of Sentinel-2 imagery, whose pixels are not yet read.
+
+    ``layers`` hold the user's own values as (time, y, x), turned north up. ``flips`` turns a result
+    back to the user's directions. ``radiometry`` converts the values to reflectance.
+    """
 
     layers: Mapping[str, xr.Variable]
     radiometry: Radiometry
@@ -57,7 +61,7 @@ class Cube:
         return self.grid.pixel_width
 
     def has_resolution(self, metres: float) -> bool:
-        """Within 3%, which allows for the drift that reprojection causes."""
+        """Say whether the pixels have this size, within the 3% that reprojection may change it."""
         return bool(np.isclose(self.resolution, metres, rtol=0.03))
 
 
@@ -76,36 +80,42 @@ def inspect_cube(
     layers = _as_series(found)
     first = next(iter(found.values()))
     attrs = {**(data[MARK].attrs if MARK in data.coords else {}), **first.attrs, **data.attrs}
-    records = records_from_cube(first, attrs) if items is None else records_from_items(first, items)
-    every = [record for step in records for record in step]
-    _check_mission(layers, grid, every, attrs)
-    level = infer_level(level, every, attrs, layers)
+    metadata = (
+        metadata_from_cube(first, attrs) if items is None else metadata_from_items(first, items)
+    )
+    all_metadata = [meta for step in metadata for meta in step]
+    _check_mission(layers, grid, all_metadata, attrs)
+    level = infer_level(level, all_metadata, attrs, layers)
     from_stackstac = "epsg" in first.coords or "id" in first.coords
-    origin = "prepared" if MARK in data.coords else "stackstac" if from_stackstac else None
+    origin = "stackstac" if from_stackstac else None
+    if MARK in data.coords:
+        origin = "prepared"
     times = first["time"].values
     known = {
         **attrs,
-        "stac_items": " ".join(r.id for r in every if r.id) or attrs.get("stac_items"),
+        "stac_items": " ".join(meta.id for meta in all_metadata if meta.id)
+        or attrs.get("stac_items"),
     }
     return Cube(
         layers=layers,
-        radiometry=infer_radiometry(layers, times, records, offset, origin),
-        acquisitions=merge_acquisitions(times, records),
+        radiometry=infer_radiometry(layers, times, metadata, offset, origin),
+        acquisitions=merge_acquisitions(times, metadata),
         grid=grid,
         flips=flips,
         level=level,
-        simulated=bool(attrs.get(SIMULATED)) or any(record.simulated for record in every),
+        simulated=bool(attrs.get(SIMULATED)) or any(meta.simulated for meta in all_metadata),
         provenance={key: str(known[key]) for key in _PROVENANCE if known.get(key)},
     )
 
 
 def infer_level(
     level: str | None,
-    records: Sequence[ItemMetadata],
+    metadata: Sequence[ItemMetadata],
     attrs: Mapping[str, Any],
     layers: Collection[str],
 ) -> str:
-    named = {record.level for record in records if record.level}
+    """Give "L1C" or "L2A", from the argument, the items, the attributes or the layers."""
+    named = {meta.level for meta in metadata if meta.level}
     if len(named) > 1:
         raise CubeError("The cube mixes L1C and L2A items. Load one product level.")
     if level is not None:
@@ -131,6 +141,7 @@ def infer_level(
 
 
 def _check_metres(grid: Grid) -> None:
+    """Refuse a grid whose pixels are not squares in true metres."""
     if grid.crs is None:
         raise CubeError("The cube has no CRS. Set it with .rio.write_crs('EPSG:...').")
     fix = "Load it in UTM, or use .rio.reproject(cube.rio.estimate_utm_crs(), resolution=10)."
@@ -151,6 +162,7 @@ def _check_metres(grid: Grid) -> None:
 
 
 def _with_time_axis(data: xr.Dataset | xr.DataArray) -> xr.Dataset | xr.DataArray:
+    """Give the data with a dimension called time, whose values are dates in UTC."""
     name = next((name for name in ("time", "t", "date") if name in data.coords), None)
     if name is None:
         raise CubeError(
@@ -174,10 +186,11 @@ def _with_time_axis(data: xr.Dataset | xr.DataArray) -> xr.Dataset | xr.DataArra
 
 
 def _as_series(found: Mapping[str, xr.DataArray]) -> dict[str, xr.Variable]:
+    """Give each layer as (time, y, x). If any is on Dask, all get the same chunks."""
     dims = ("time", "y", "x")
-    if odd := {name: layer.dims for name, layer in found.items() if set(layer.dims) != set(dims)}:
+    if wrong := {name: layer.dims for name, layer in found.items() if set(layer.dims) != set(dims)}:
         raise CubeError(
-            f"Each band needs the dimensions {dims}; got {odd}. Use .isel() or .drop_vars()."
+            f"Each band needs the dimensions {dims}; got {wrong}. Use .isel() or .drop_vars()."
         )
     layers = {name: layer.variable.transpose(*dims) for name, layer in found.items()}
     if any(layer.chunks for layer in layers.values()):
@@ -188,10 +201,11 @@ def _as_series(found: Mapping[str, xr.DataArray]) -> dict[str, xr.Variable]:
 
 
 def _check_mission(
-    layers: Collection[str], grid: Grid, records: Sequence[ItemMetadata], attrs: Mapping[str, Any]
+    layers: Collection[str], grid: Grid, metadata: Sequence[ItemMetadata], attrs: Mapping[str, Any]
 ) -> None:
+    """Refuse a cube that looks like Landsat, unless its metadata says that it is Sentinel-2."""
     stated = "sentinel" in str(attrs.get("platform")).lower() or "processing_level" in attrs
-    if stated or "SCL" in layers or any(record.level for record in records):
+    if stated or "SCL" in layers or any(meta.level for meta in metadata):
         return
     if looks_like_landsat(layers, grid.pixel_width):
         raise CubeError(

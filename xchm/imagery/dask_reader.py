@@ -1,8 +1,8 @@
-"""Pack the chunks of a user's Dask cube into slots.
+"""Read tiles from a user's Dask cube, and composite its chunks into slots.
 
-Tiles overlap, so in one graph Dask keeps a whole row of chunks alive. Instead each tile computes
-the chunks under it inside its own task, and drops them. Where that can't work or would waste too
-much, the tiles share their chunks through the outer graph.
+Tiles overlap, so in a single graph Dask would keep a whole row of chunks in memory. Instead, each
+tile computes the chunks under it inside its own task, and then drops them. Where that can't work or
+would waste too much, the tiles share their chunks through the outer graph.
 """
 
 from collections.abc import Sequence
@@ -24,26 +24,29 @@ from xchm.imagery.radiometry import Radiometry
 from xchm.imagery.slots import SlotPlan
 
 _THREADS = 4
-_MOST_TASKS_A_CHUNK = 50  # With more, a chunk depends on distant ones, as on a mean of all pixels.
+# With more tasks, a chunk depends on distant chunks, for example through a mean of all pixels.
+_MOST_TASKS_PER_CHUNK = 50
 _WHOLE = slice(None), slice(None)
 
 
 class DaskTileReader:
-    def __init__(
-        self, recipe: SlotPlan, radiometry: Radiometry, sources: Sequence[da.Array]
-    ) -> None:
-        self._recipe, self._coding = recipe, radiometry
+    """A reader for ``sources``, which are one Dask array for each band of the plan."""
+
+    def __init__(self, plan: SlotPlan, radiometry: Radiometry, sources: Sequence[da.Array]) -> None:
+        self._plan, self._radiometry = plan, radiometry
         self._names = [source.name for source in sources]
         self._graph: Any = HighLevelGraph.merge(*(source.dask for source in sources))
         self._times, *self._edges = (np.cumsum([0, *sizes]) for sizes in sources[0].chunks)
         self._chunk_of = np.repeat(np.arange(len(self._times) - 1), np.diff(self._times)).tolist()
 
     def without_graph(self) -> DaskTileReader:
+        """Give a light copy for workers that get their chunks from the outer graph."""
         bare = copy(self)
         bare._graph = None
         return bare
 
     def suits_subgraphs(self) -> bool:
+        """Say whether each tile should compute its own chunks."""
         rows, columns = self._edges
         if rows[-1] * columns[-1] <= TILE**2 or len(rows) == len(columns) == 2:
             return False
@@ -54,55 +57,74 @@ class DaskTileReader:
         whole = all(
             key in graph for node in graph.values() for key in getattr(node, "dependencies", ())
         )
-        return whole and len(graph) <= _MOST_TASKS_A_CHUNK * len(keys)
+        return whole and len(graph) <= _MOST_TASKS_PER_CHUNK * len(keys)
 
     def __call__(self, period: int, window: Window) -> np.ndarray:
-        """Compute the window here and now, one column of chunks at a time."""
-        pixels = self._recipe.allocate(period, window_shape(window))
+        """Compute the window in this process, with all dates of one chunk's area at a time."""
+        pixels = self._plan.allocate(period, window_shape(window))
         with waiting_pool("chunks", _THREADS) as pool:
             for place, part, destination in self._pieces(window):
                 tasks = {}
                 for slot in range(len(pixels)):
                     key, blocks = ("xchm-slot", slot), self._blocks(period, slot, place)
-                    pack = partial(self._pack, period, slot, part, pixels[slot, :, *destination])
-                    tasks[key] = Task(key, pack, blocks)
+                    composite = partial(
+                        self._composite, period, slot, part, pixels[slot, :, *destination]
+                    )
+                    tasks[key] = Task(key, composite, blocks)
                 needed = {key for task in tasks.values() for key in task.dependencies}
                 graph = dict(self._graph.cull(needed)) | tasks
                 dask.threaded.get(graph, list(tasks), pool=pool, callbacks=())
         return pixels
 
-    def shared_reader(self, me: str, graph: dict[Any, Any], period: int, window: Window) -> Task:
-        """Add the tasks that pack the window's chunks to ``graph``, in which this is ``me``."""
-        places, packed = [], []
+    def shared_reader(
+        self, own_key: str, graph: dict[Any, Any], period: int, window: Window
+    ) -> Task:
+        """Add tasks to ``graph`` that composite the chunks, and give the task that joins them.
+
+        ``own_key`` is the key of this reader in the graph.
+        """
+        places, composites = [], []
         for place, part, destination in self._pieces(window):
-            for slot in range(len(self._recipe.rankings[period])):
-                key = me.replace("source", "slot"), period, slot, *place
+            for slot in range(len(self._plan.rankings[period])):
+                key = own_key.replace("source", "slot"), period, slot, *place
                 if key not in graph:
                     blocks = self._blocks(period, slot, place)
                     graph[key] = Task(
-                        key, DaskTileReader._pack, TaskRef(me), period, slot, _WHOLE, None, blocks
+                        key,
+                        DaskTileReader._composite,
+                        TaskRef(own_key),
+                        period,
+                        slot,
+                        _WHOLE,
+                        None,
+                        blocks,
                     )
                 places.append((slot, part, destination))
-                packed.append(TaskRef(key))
-        return Task(None, partial, DaskTileReader._assemble, TaskRef(me), places, List(*packed))
+                composites.append(TaskRef(key))
+        return Task(
+            None, partial, DaskTileReader._assemble, TaskRef(own_key), places, List(*composites)
+        )
 
     def _pieces(self, window: Window) -> list[tuple[tuple[int, int], Window, Window]]:
-        """Each chunk under the window, the part of that chunk, and the part of the window."""
+        """Give each chunk under the window, with their overlap in the chunk and in the window."""
         rows, columns = (cuts(*pair) for pair in zip(self._edges, window, strict=True))
-        return [((r[0], c[0]), (r[1], c[1]), (r[2], c[2])) for r, c in product(rows, columns)]
+        return [
+            ((i, j), (chunk_y, chunk_x), (y, x))
+            for (i, chunk_y, y), (j, chunk_x, x) in product(rows, columns)
+        ]
 
     def _time_chunks(self, period: int, slot: int) -> list[int]:
-        acquisitions = self._recipe.rankings[period][slot]
+        acquisitions = self._plan.rankings[period][slot]
         return sorted({self._chunk_of[step] for steps in acquisitions for step in steps})
 
     def _blocks(self, period: int, slot: int, place: tuple[int, int]) -> List:
         keys = product(self._names, self._time_chunks(period, slot))
         return List(*(TaskRef((*key, *place)) for key in keys))
 
-    def _pack(
+    def _composite(
         self, period: int, slot: int, part: Window, into: np.ndarray | None, blocks: list[Any]
     ) -> np.ndarray:
-        keys = product(self._recipe.bands, self._time_chunks(period, slot))
+        keys = product(self._plan.bands, self._time_chunks(period, slot))
         by_chunk = dict(zip(keys, blocks, strict=True))
 
         def read(band: str, step: int) -> np.ndarray:
@@ -110,17 +132,17 @@ class DaskTileReader:
             return np.asarray(by_chunk[band, chunk][step - self._times[chunk], *part])
 
         if into is None:
-            into = np.zeros((len(self._recipe.bands), *blocks[0].shape[1:]), np.int16)
-        return self._recipe.fill(period, slot, read, self._coding, into)
+            into = np.zeros((len(self._plan.bands), *blocks[0].shape[1:]), np.int16)
+        return self._plan.fill(period, slot, read, self._radiometry, into)
 
     def _assemble(
         self,
         places: list[tuple[int, Window, Window]],
-        packed: list[np.ndarray],
+        composites: list[np.ndarray],
         period: int,
         window: Window,
     ) -> np.ndarray:
-        pixels = self._recipe.allocate(period, window_shape(window))
-        for (slot, part, destination), piece in zip(places, packed, strict=True):
+        pixels = self._plan.allocate(period, window_shape(window))
+        for (slot, part, destination), piece in zip(places, composites, strict=True):
             pixels[slot, :, *destination] = piece[:, *part]
         return pixels

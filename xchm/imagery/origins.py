@@ -1,6 +1,6 @@
-"""What lies under a cube's layers: whether they can be read directly, and what they are called.
+"""Find where the values of a layer come from, to read them directly and to identify them.
 
-A Dask array's name changes with any operation on it, so a name proves that nothing was edited.
+Any operation on a Dask array changes its name, so an unchanged name proves that nothing was edited.
 """
 
 from __future__ import annotations
@@ -20,34 +20,37 @@ if TYPE_CHECKING:
 
 
 STAC_PREFIX = "xchm-stac-"
-_VERSIONS = "name", "size", "ETag", "etag", "mtime"  # What object stores tell of a file.
+_FILE_DETAILS = "name", "size", "ETag", "etag", "mtime"  # What object stores tell of a file.
 
 
 def stac_layer(layer: xr.Variable) -> ArchiveLayer | None:
-    """The layer as `open_stac` made it, or None if it has been edited."""
+    """Give the layer as `open_stac` made it, or None if it has been edited."""
     return internals.wrapped_array(layer, STAC_PREFIX)
 
 
 def sliceable(layer: xr.Variable) -> Any:
-    """An array that reads only the window asked for, or None if Dask must compute it."""
+    """Give an array that reads only the window asked for, or None if Dask must compute it."""
     if layer.chunks is not None:
         return internals.wrapped_array(layer, internals.OPENED_FILE_PREFIX)
     return layer if is_lazy_file(layer) else layer.values
 
 
 def is_lazy_file(layer: xr.Variable) -> bool:
-    """Opened without Dask, and not yet read."""
+    """Say whether the layer was opened without Dask, and is not yet read."""
     return layer.chunks is None and not internals.is_in_memory(layer)
 
 
 def stored_depth(layer: xr.Variable) -> int:
-    """The time steps that its file keeps in one chunk."""
+    """Count the time steps that the layer's file keeps in one chunk."""
     depth = layer.encoding.get("preferred_chunks", {}).get("time", 1)
     return 1 if internals.is_in_memory(layer) else int(np.max(depth))
 
 
 def layer_tokens(layers: Iterable[xr.Variable]) -> list[str]:
-    """The same in any process while the values are. Only values in memory are hashed."""
+    """Give a hash for each layer, which is the same in any process until the values change.
+
+    Values in memory are hashed. Files are not read, but are known by their names and times.
+    """
     with thread_pool("hash") as pool:
         return list(pool.map(_layer_token, layers))
 
@@ -83,5 +86,7 @@ def _zarr_token(array: Any) -> str:
         return tokenize(str([(name, facts.st_size, facts.st_mtime_ns) for name, facts in found]))
     if hasattr(store, "fs") and "http" not in str(store.fs.protocol):  # The web has no listings.
         listed = internals.list_zarr_files(array)
-        return tokenize(str([[listed[name].get(k) for k in _VERSIONS] for name in sorted(listed)]))
+        return tokenize(
+            str([[listed[name].get(k) for k in _FILE_DETAILS] for name in sorted(listed)])
+        )
     return ""

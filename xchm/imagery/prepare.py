@@ -1,4 +1,4 @@
-"""The prepared cube, as users see it."""
+"""`prepare`: convert a cube to reflectance, with one time step for each acquisition."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -28,30 +28,32 @@ def prepare(
     offset: int | Sequence[int] | np.ndarray | xr.DataArray | None = None,
     level: str | None = None,
 ) -> xr.Dataset:
-    """Turn any loader's Sentinel-2 cube into reflectance, one time step a satellite pass.
+    """Convert a Sentinel-2 cube from any loader to reflectance, with one time step per pass.
 
-    ``fit`` and ``predict`` do this themselves. Call it to look at what they see, or to settle
-    what they refuse to guess. A cube on Dask stays lazy.
+    ``fit`` and ``predict`` do this themselves. Call it to look at the imagery that they use, or to
+    state an offset or a product level that they refuse to guess. A cube on Dask stays lazy.
 
     Parameters
     ----------
-    items
-        The STAC items that the cube came from, if its loader dropped their metadata.
-    offset
-        The digital number to subtract from the files' values, 0 or 1000: one value, or one
-        a time step. Any offset that stackstac applied is undone first.
-    level
-        "L1C" or "L2A".
+    data : xarray.Dataset or xarray.DataArray
+        This is the imagery, with a time dimension and bands named like "B04" or "red".
+    items : iterable of pystac.Item or dict, default None
+        Give the STAC items that the cube came from, if its loader dropped their metadata.
+    offset : int or sequence of int, default None
+        This digital number, 0 or 1000, is subtracted from the files' values. Give one number, or
+        one for each time step. Any offset that stackstac applied is undone first. By default, the
+        offset is found from the metadata or from dark pixels.
+    level : {"L1C", "L2A"}, default None
+        This is the product level. By default, it is found from the metadata or from the layers.
 
     Returns
     -------
-    One float32 variable a band, NaN where missing, and any cloud layers, as (time, y, x),
-    north up, with pixel-centre coordinates and a CRS.
+    xarray.Dataset
+        Each band is a float32 variable, with NaN where it is missing. Cloud layers are kept. All
+        variables are (time, y, x) and north up, with a CRS and coordinates at the pixel centres.
 
     Examples
     --------
-    >>> import xchm
-    >>> cube, _ = xchm.sample.forest(size=16, dates=3)
     >>> list(cube[["B08", "B04"]].rename(B04="red").chm.prepare())
     ['B04', 'B08']
     """
@@ -59,8 +61,9 @@ def prepare(
 
 
 def prepare_cube(cube: Cube) -> xr.Dataset:
+    """Convert a checked cube to the Dataset that `prepare` returns."""
     facts = {"processing_level": cube.level, SIMULATED: int(cube.simulated), **cube.provenance}
-    layers = {name: _layer(cube, name) for name in cube.layers}
+    layers = {name: _prepared_layer(cube, name) for name in cube.layers}
     return prepared_dataset(layers, cube.acquisitions, cube.grid, facts)
 
 
@@ -91,17 +94,21 @@ def prepared_dataset(
     return xr.Dataset(variables, coords, dict(facts))
 
 
-def _layer(cube: Cube, name: str) -> xr.Variable:
+def _prepared_layer(cube: Cube, name: str) -> xr.Variable:
     layer = cube.layers[name]
-    as_it_is = [found.steps for found in cube.acquisitions] == [(i,) for i in range(len(layer))]
-    if as_it_is and stac_layer(layer) and not cube.radiometry.offset.any():
+    already_merged = [found.steps for found in cube.acquisitions] == [
+        (i,) for i in range(len(layer))
+    ]
+    if already_merged and stac_layer(layer) and not cube.radiometry.offset.any():
         return layer
     if name in BANDS:
         merge = partial(_merge_band, cube.radiometry, name)
-        values = _by_pass(name, merge, [layer], cube, np.dtype(np.float32))
+        values = _by_acquisition(name, merge, [layer], cube, np.dtype(np.float32))
     else:
-        merge = partial(cube.radiometry.follow, cube.bands[0])
-        values = _by_pass(name, merge, [layer, cube.layers[cube.bands[0]]], cube, layer.dtype)
+        merge = partial(cube.radiometry.mosaic_clouds, cube.bands[0])
+        values = _by_acquisition(
+            name, merge, [layer, cube.layers[cube.bands[0]]], cube, layer.dtype
+        )
     return xr.Variable(layer.dims, values, layer.attrs)
 
 
@@ -112,13 +119,14 @@ def _merge_band(
     return reflectance(mosaic(radiometry.decode(layer, band, step) for step, layer in pairs))
 
 
-def _by_pass(
+def _by_acquisition(
     name: str,
     merge: Callable[..., np.ndarray],
     layers: list[xr.Variable],
     cube: Cube,
     dtype: np.dtype,
 ) -> Any:
+    """Apply ``merge`` to the time steps of each acquisition. Layers on Dask stay lazy."""
     groups = [list(found.steps) for found in cube.acquisitions]
     if layers[0].chunks is None:
         result = np.empty((len(groups), *cube.grid.shape), dtype)

@@ -1,4 +1,4 @@
-"""Infer how a cube's values are coded, and turn them into reflectance."""
+"""Find the scale and the offset of a cube's values, and convert the values to reflectance."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,10 +19,10 @@ REFLECTANCE_LIMIT = 10  # No reflectance is this high, and no image's digital nu
 # As float32, so that a kernel that compares them with float32 need not widen it.
 _LOWEST, _SATURATED, _INFINITY = np.array([-999.5, 65_535, np.inf], np.float32)
 _DARKEST_MEDIAN = -400
-_WIDE_AREA = 1000  # Pixels.
+_WIDE_AREA = 1000  # In pixels.
 
-_SIDE = 128
-# Dark over vegetation or water, and seldom negative.
+_SAMPLE_SIDE = 128
+# These bands are dark over vegetation or water, and seldom negative.
 _DARK_FIRST = ("B10", "B04", "B11", "B12", "B03")
 
 _DARK = 800  # With the offset, this would be a reflectance of -0.02.
@@ -30,14 +30,18 @@ _OFFSET_INTRODUCED = np.datetime64("2022-01-25")
 _CLOUD_OR_SNOW = (8, 9, 10, 11)
 
 Layers = Mapping[str, xr.Variable]
-Records = Sequence[Sequence[ItemMetadata]]
-# One window of each of the steps given.
+StepMetadata = Sequence[Sequence[ItemMetadata]]
+# Reads one window at each of the given time steps.
 Sampler = Callable[[list[int]], Iterable[tuple[int, Mapping[str, np.ndarray]]]]
 
 
 @dataclass(frozen=True, eq=False)
 class Radiometry:
-    """The file's number is ``value * gain + undo[step]``; ``offset[step]`` comes off that."""
+    """How the values of a cube relate to the digital numbers in Sentinel-2's files.
+
+    The file's number is ``value * gain + undo[step]``, where ``undo`` restores what a loader
+    subtracted. Subtracting ``offset[step]`` from that number gives reflectance times `SCALE`.
+    """
 
     gain: int
     undo: np.ndarray
@@ -51,16 +55,17 @@ class Radiometry:
         return [self.gain, self.undo, self.offset, nodata, self.zero_is_valid]
 
     def terms(self, dtype: np.dtype, band: str, step: int) -> tuple[float, ...]:
-        """The gain, what to undo, nodata as ``dtype`` holds it, the least size, and the offset."""
+        """Give the gain, undo, nodata in this ``dtype``, smallest valid magnitude and offset."""
         nodata = self.nodata.get(band, np.nan)
         nodata = dtype.type(nodata) if dtype.kind == "f" else nodata
         least = 0.0 if self.zero_is_valid else 0.01
         return self.gain, self.undo[step], nodata, least, self.offset[step]
 
     def file_numbers(self, values: np.ndarray, band: str, step: int) -> np.ndarray:
-        """The digital numbers as the file had them, NaN where missing."""
+        """Give the digital numbers as the file had them, with NaN where they are missing."""
         if values.dtype == np.uint16 and band not in self.nodata and self.gain == 1:
-            numbers = values.astype(np.float32)  # What files hold; exact, and five times as fast.
+            # Files hold this type. For it, float32 is exact and five times as fast.
+            numbers = values.astype(np.float32)
             if values.min() == 0 or values.max() == _SATURATED:
                 numbers[(values == 0) | (values == _SATURATED)] = np.nan
             return numbers
@@ -74,17 +79,21 @@ class Radiometry:
         return numbers
 
     def decode(self, values: np.ndarray, band: str, step: int) -> np.ndarray:
-        """Reflectance times `SCALE`, NaN where missing."""
+        """Give reflectance times `SCALE`, with NaN where it is missing."""
         numbers = self.file_numbers(values, band, step)
         if offset := float(self.offset[step]):
             numbers -= offset
         self._check(numbers, band, step)
         return numbers
 
-    def follow(
+    def mosaic_clouds(
         self, band: str, steps: Sequence[int], clouds: Any, guides: Iterable[np.ndarray]
     ) -> np.ndarray:
-        """Mosaic a cloud layer as the band is, since a cloud layer's own zero may be a value."""
+        """Mosaic a cloud layer, taking each pixel from the same time step as the band does.
+
+        ``guides`` are the band's images. A cloud layer can't show its own gaps, as zero may be a
+        value.
+        """
         if len(steps) == 1:
             return clouds[0]
         pairs = zip(guides, steps, strict=True)
@@ -92,7 +101,7 @@ class Radiometry:
         return np.take_along_axis(np.asarray(clouds), np.argmax(valid, axis=0)[None], 0)[0]
 
     def _check(self, numbers: np.ndarray, band: str, step: int) -> None:
-        """Metadata outlives arithmetic on the pixels, so it may no longer describe them."""
+        """Refuse an impossible median. After arithmetic, metadata may no longer fit the pixels."""
         stride = sample_stride(numbers.shape)
         known = numbers[::stride, ::stride]
         known = known[np.isfinite(known)]
@@ -117,23 +126,27 @@ class Radiometry:
 
 
 def is_missing(numbers: Any, values: Any, nodata: float, least: float) -> Any:
-    """Of a file's numbers and the values that they came from: arrays, or scalars in a kernel."""
+    """Say which digital numbers are missing. ``values`` are the cube's own, before scaling.
+
+    This takes arrays, and also scalars inside a kernel.
+    """
     impossible = (numbers < _LOWEST) | (numbers == _SATURATED) | (numbers == _INFINITY)
     return impossible | ((-least < numbers) & (numbers < least)) | (values == nodata)
 
 
 def is_ordinary(number: Any, offset: float, gain: float) -> bool:
-    """Whether a decoded number lies in the range in which no median is refused."""
+    """Say whether a decoded number lies in the range in which no median is refused."""
     whole = gain != 1 or number + offset >= 1
     return whole and _DARKEST_MEDIAN <= number <= REFLECTANCE_LIMIT * SCALE
 
 
 def sample_stride(shape: tuple[int, ...]) -> int:
+    """Give the step between the pixels from which an image's median is estimated."""
     return max(min(shape[0], shape[1]) // 64, 1)
 
 
 def mosaic(decoded: Iterator[np.ndarray]) -> np.ndarray:
-    """Fill the first layer's holes from the others, taking no more of them than that needs."""
+    """Fill the gaps of the first image from the others, and read no more of them than needed."""
     numbers = next(decoded)
     while np.isnan(numbers.min()) and (below := next(decoded, None)) is not None:
         np.copyto(numbers, below, where=np.isnan(numbers))
@@ -141,38 +154,45 @@ def mosaic(decoded: Iterator[np.ndarray]) -> np.ndarray:
 
 
 def reflectance(numbers: np.ndarray) -> np.ndarray:
+    """Convert decoded numbers to float32 reflectance. This overwrites the input."""
     numbers /= SCALE
     return numbers.astype(np.float32, copy=False)
 
 
 def infer_radiometry(
-    layers: Layers, times: np.ndarray, records: Records, offset: Any, origin: str | None
+    layers: Layers, times: np.ndarray, metadata: StepMetadata, offset: Any, origin: str | None
 ) -> Radiometry:
-    """``origin`` is "prepared", "stackstac" or None; ``offset`` is the user's argument."""
+    """Find a cube's radiometry from its metadata, and from a few pixels where necessary.
+
+    ``offset`` is the user's argument. ``origin`` is "prepared", "stackstac" or None.
+    """
     bands = {name: layer for name, layer in layers.items() if name in BANDS}
     stated = None if offset is None else _stated_offsets(offset, len(times))
-    none = np.zeros(len(times))
-    radiometry = Radiometry(1, none, none, _nodata(bands))
+    zeros = np.zeros(len(times))
+    radiometry = Radiometry(1, zeros, zeros, _nodata(bands))
     band = dark_bands(list(bands))[0]
     sample = np.empty(0)
     if bands[band].dtype.kind == "f":
         trusted = origin == "prepared" and stated is None and bands[band].chunks is not None
         if not trusted:
             sample = _first_values(
-                bands[band], radiometry.nodata.get(band), _clearest_first(records)
+                bands[band], radiometry.nodata.get(band), _clearest_first(metadata)
             )
-        if np.median(np.abs(sample)) < REFLECTANCE_LIMIT if sample.size else origin is not None:
+        is_reflectance = origin is not None
+        if sample.size:
+            is_reflectance = bool(np.median(np.abs(sample)) < REFLECTANCE_LIMIT)
+        if is_reflectance:
             radiometry = replace(radiometry, gain=SCALE)
     if radiometry.gain == SCALE and origin == "prepared":
-        return replace(radiometry, offset=none if stated is None else stated, zero_is_valid=True)
+        return replace(radiometry, offset=zeros if stated is None else stated, zero_is_valid=True)
 
-    declared = np.array([found[0].declared for found in records], float)
+    declared = np.array([found[0].declared for found in metadata], float)
     rescaled = (radiometry.gain == SCALE and origin == "stackstac") & np.isfinite(declared)
     radiometry = replace(radiometry, undo=np.where(rescaled, declared, 0))
     if stated is not None:
         return replace(radiometry, offset=stated)
 
-    steps = list(zip(times, records, strict=True))
+    steps = list(zip(times, metadata, strict=True))
     offsets = np.array([_common_offset(*step) for step in steps], float)
     usual = np.array([found[0].usual_offset(time) for time, found in steps], float)
     if radiometry.gain == SCALE:
@@ -180,11 +200,11 @@ def infer_radiometry(
         offsets[~rescaled & (offsets == OFFSET)] = usual[~rescaled] = np.nan
     radiometry = replace(radiometry, offset=np.nan_to_num(offsets))
     if radiometry.undo.any() and not _as_stackstac_left_them(sample):
-        _confirm_scaling(layers, radiometry, records)
+        _confirm_scaling(layers, radiometry, metadata)
     if unknown := np.flatnonzero(np.isnan(offsets)).tolist():
-        unproven = _unproven(layers, radiometry, unknown, times, records)
-        if unsettled := [step for step in unproven if usual[step] != OFFSET]:
-            raise _unsettled(unsettled, times)
+        unproven = _unproven_in_layers(layers, radiometry, unknown, times, metadata)
+        if undecided := [step for step in unproven if usual[step] != OFFSET]:
+            raise _unknown_offset_error(undecided, times)
         radiometry.offset[unproven] = OFFSET
     return radiometry
 
@@ -200,7 +220,7 @@ def _stated_offsets(offset: Any, steps: int) -> np.ndarray:
 
 
 def _nodata(bands: Layers) -> dict[str, float]:
-    """Loaders and undecoded files leave it in an attribute."""
+    """Read each band's nodata value, which loaders and undecoded files leave in an attribute."""
     return {
         name: float(band.attrs[key])
         for name, band in bands.items()
@@ -209,11 +229,12 @@ def _nodata(bands: Layers) -> dict[str, float]:
     }
 
 
-def _clearest_first(records: Records) -> list[int]:
-    return np.argsort([found[0].cloud_cover for found in records], kind="stable").tolist()
+def _clearest_first(metadata: StepMetadata) -> list[int]:
+    return np.argsort([found[0].cloud_cover for found in metadata], kind="stable").tolist()
 
 
 def _first_values(band: xr.Variable, nodata: float | None, steps: list[int]) -> np.ndarray:
+    """Give the valid values of the first sample that has any."""
     for window in sample_windows(band.shape):
         for _, sample in read_sample({"band": band}, steps, window):
             values = sample["band"]
@@ -223,29 +244,29 @@ def _first_values(band: xr.Variable, nodata: float | None, steps: list[int]) -> 
     return np.empty(0)
 
 
-def _common_offset(time: np.datetime64, records: Sequence[ItemMetadata]) -> int | None:
-    offsets = {0 if record.usual_offset(time) == 0 else record.offset for record in records}
+def _common_offset(time: np.datetime64, metadata: Sequence[ItemMetadata]) -> int | None:
+    offsets = {0 if meta.usual_offset(time) == 0 else meta.offset for meta in metadata}
     if len(offsets) > 1:
         raise CubeError(
             f"The items at {str(time)[:19]} differ in their offset, and can't be told apart in "
-            f"the cube: {[record.id for record in records]}. Keep one processing baseline, or "
+            f"the cube: {[meta.id for meta in metadata]}. Keep one processing baseline, or "
             "load with groupby='id' and pass offset=, one value a time step."
         )
     return offsets.pop()
 
 
 def _as_stackstac_left_them(values: np.ndarray) -> bool:
-    """Its two operations leave rounding errors that other arithmetic does not."""
+    """Say whether the values have exactly the rounding errors that stackstac's scaling leaves."""
     numbers = np.rint(values.astype(np.float64) * SCALE)
     return bool(((values == (numbers + OFFSET) * 1e-4 - 0.1) | (values == numbers * 1e-4)).all())
 
 
-def _confirm_scaling(layers: Layers, radiometry: Radiometry, records: Records) -> None:
+def _confirm_scaling(layers: Layers, radiometry: Radiometry, metadata: StepMetadata) -> None:
     """Accept edited values only if they come out as dark as real ground."""
-    dark, steps = _dark_layers(layers), [i for i in _clearest_first(records) if radiometry.undo[i]]
+    dark, steps = _dark_layers(layers), [i for i in _clearest_first(metadata) if radiometry.undo[i]]
     for window in sample_windows(next(iter(dark.values())).shape):
         for step, sample in islice(read_sample(dark, steps, window), 10):
-            if _shares_under(_DARK + radiometry.offset[step], sample, radiometry, step) >= 0.01:
+            if _share_under(_DARK + radiometry.offset[step], sample, radiometry, step) >= 0.01:
                 return
     raise CubeError(
         "These values are not as stackstac scaled them, so their offset is unknown. Prepare the "
@@ -254,13 +275,18 @@ def _confirm_scaling(layers: Layers, radiometry: Radiometry, records: Records) -
     )
 
 
-def _unproven(
-    layers: Layers, radiometry: Radiometry, steps: list[int], times: np.ndarray, records: Records
+def _unproven_in_layers(
+    layers: Layers,
+    radiometry: Radiometry,
+    steps: list[int],
+    times: np.ndarray,
+    metadata: StepMetadata,
 ) -> list[int]:
+    """Call `unproven_steps` with samples from the cube's own layers."""
     sampled = _dark_layers(layers) | {n: layers[n] for n in layers if n == "SCL"}
     windows = sample_windows(next(iter(sampled.values())).shape)
     rounds = [partial(read_sample, sampled, window=window) for window in windows]
-    return unproven_steps(rounds, radiometry, steps, times, records)
+    return unproven_steps(rounds, radiometry, steps, times, metadata)
 
 
 def unproven_steps(
@@ -268,33 +294,34 @@ def unproven_steps(
     radiometry: Radiometry,
     steps: list[int],
     times: np.ndarray,
-    records: Records,
+    metadata: StepMetadata,
 ) -> list[int]:
-    """Dark pixels prove that a step has no offset. Nothing in the pixels proves that it has.
+    """Give the time steps whose pixels do not rule out the offset.
 
-    In a cube without metadata in which most steps are proven, a step also passes if it shows no
-    ground, or if it predates the offset and has any value under it.
+    Dark pixels prove that a step has no offset, but no pixels can prove that it has one. There are
+    two exceptions in a cube without metadata, if at least half of its steps are proven. A step is
+    then also cleared if it shows no ground, or if it is older than the offset and has any value
+    below it.
     """
-    unproven, shows_ground, leans = list(steps), set(), set()
+    unproven, shows_ground, probably_without = list(steps), set(), set()
     for sampler in rounds:
         for step, sample in sampler(list(unproven)):
-            dark = _shares_under(_DARK, sample, radiometry, step)
+            dark = _share_under(_DARK, sample, radiometry, step)
             if dark >= 0.01:
                 unproven.remove(step)
             elif not np.isnan(dark):
                 if np.isin(sample.get("SCL", 0), _CLOUD_OR_SNOW).mean() < 0.9:
                     shows_ground.add(step)
-                if times[step] < _OFFSET_INTRODUCED and _shares_under(
-                    OFFSET, sample, radiometry, step
-                ):
-                    leans.add(step)
-    undocumented = all(record.baseline is None for found in records for record in found)
+                is_early = times[step] < _OFFSET_INTRODUCED
+                if is_early and _share_under(OFFSET, sample, radiometry, step):
+                    probably_without.add(step)
+    undocumented = all(meta.baseline is None for found in metadata for meta in found)
     if undocumented and len(steps) >= 2 * len(unproven):
-        return [step for step in unproven if step in shows_ground - leans]
+        return [step for step in unproven if step in shows_ground - probably_without]
     return unproven
 
 
-def _unsettled(steps: list[int], times: np.ndarray) -> CubeError:
+def _unknown_offset_error(steps: list[int], times: np.ndarray) -> CubeError:
     dates = ", ".join(str(times[step])[:10] for step in steps[:4])
     return CubeError(
         f"Can't tell whether the pixels carry Sentinel-2's +{OFFSET} offset at {len(steps)} of "
@@ -304,10 +331,10 @@ def _unsettled(steps: list[int], times: np.ndarray) -> CubeError:
     )
 
 
-def _shares_under(
+def _share_under(
     limit: float, sample: Mapping[str, np.ndarray], radiometry: Radiometry, step: int
 ) -> float:
-    """The largest share of a band's pixels under ``limit``; NaN if no pixel is valid."""
+    """Give the largest share of any band's pixels under ``limit``, or NaN if none is valid."""
     shares = []
     for band in sample.keys() & BANDS.keys():
         numbers = radiometry.file_numbers(sample[band], band, step)
@@ -321,17 +348,18 @@ def _dark_layers(layers: Layers) -> dict[str, xr.Variable]:
 
 
 def dark_bands(bands: Sequence[str]) -> list[str]:
+    """Choose up to three bands that are the most likely to show dark pixels."""
     return list(dict.fromkeys([b for b in _DARK_FIRST if b in bands] + list(bands)))[:3]
 
 
 def sample_windows(shape: tuple[int, ...]) -> list[Window]:
-    """Up to nine windows, the middle one first. They cover a small cube whole."""
+    """Give up to nine windows, with the middle one first. They cover all of a small cube."""
 
     def along(size: int) -> list[slice]:
-        if size <= 2 * _SIDE:
+        if size <= 2 * _SAMPLE_SIDE:
             return [slice(0, size)]
-        starts = (round(size * share - _SIDE / 2) for share in (1 / 2, 1 / 6, 5 / 6))
-        return [slice(max(start, 0), start + _SIDE) for start in starts]
+        starts = (round(size * share - _SAMPLE_SIDE / 2) for share in (1 / 2, 1 / 6, 5 / 6))
+        return [slice(max(start, 0), start + _SAMPLE_SIDE) for start in starts]
 
     return [(rows, columns) for rows in along(shape[-2]) for columns in along(shape[-1])]
 
@@ -339,7 +367,7 @@ def sample_windows(shape: tuple[int, ...]) -> list[Window]:
 def read_sample(
     layers: Mapping[str, xr.Variable], steps: Sequence[int], window: Window
 ) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
-    """Each step's window, read in growing batches, as callers often stop at the first."""
+    """Read the window at each step. Batches start small, as callers often stop at the first."""
     start, count = 0, 2
     while batch := list(steps[start : start + count]):
         cut = {name: layer[:, *window][batch] for name, layer in layers.items()}

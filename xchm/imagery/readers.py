@@ -1,6 +1,6 @@
-"""Read windows of a cube as the networks take them: int16 (slot, band, y, x).
+"""Read windows of a cube in the form that the networks take: int16 (slot, band, y, x).
 
-Slots without a pass are left out. There is one ranking of passes a period.
+Each period has its own ranking of acquisitions. Slots without an acquisition are left out.
 """
 
 from __future__ import annotations
@@ -27,14 +27,19 @@ if TYPE_CHECKING:
     from xchm.imagery.stac.archive import Archive
 
 
-_MOST_STEPS_HELD = 32
+_MOST_STEPS_AT_ONCE = 32
 
-# From a period and a window to pixels.
+# Takes the index of a period and a window, and gives the pixels.
 ReadWindow = Callable[[int, Window], np.ndarray]
 
 
 class TileReader:
-    """Builds the tasks that read a cube. ``identity`` names its pixels, in any process."""
+    """The Dask tasks that read a cube: from STAC files, from arrays, or from its own Dask graph.
+
+    ``identity`` is a hash of what decides the pixels, and tells whether an unfinished map may
+    resume. It is the same in any process, and depends only on plain data, never on our classes.
+    ``token`` makes the keys of the tasks unique.
+    """
 
     def __init__(self, cube: Cube, bands: Sequence[str], rankings: Sequence[Ranking]) -> None:
         from dask.base import tokenize
@@ -43,36 +48,37 @@ class TileReader:
         from xchm.imagery.dask_reader import DaskTileReader
 
         layers = {band: cube.layers[band] for band in bands}
-        self.recipe = SlotPlan(tuple(bands), [[p for p in r if p] for r in rankings])
+        filled = [[slot for slot in ranking if slot] for ranking in rankings]
+        self.recipe = plan = SlotPlan(tuple(bands), filled)
         self.archive = _archive_of(cube, bands)
         self.sources: list[Any] = []
         self._dask_reader: DaskTileReader | None = None
         reader: Any
         if self.archive:
-            names, reader = self.archive.identity, _ArchiveReader(self.recipe, self.archive)
+            names, reader = self.archive.identity, _ArchiveReader(plan, self.archive)
         else:
             names = tokenize(layer_tokens(layers.values()), cube.radiometry.as_plain_data())
             arrays = {band: sliceable(layer) for band, layer in layers.items()}
             if all(array is not None for array in arrays.values()):
-                depth = min(max(map(stored_depth, layers.values())), _MOST_STEPS_HELD)
-                reader = _ArrayReader(self.recipe, cube.radiometry, arrays, depth)
+                depth = min(max(map(stored_depth, layers.values())), _MOST_STEPS_AT_ONCE)
+                reader = _ArrayReader(plan, cube.radiometry, arrays, depth)
             else:
                 sources = [layer.data for layer in layers.values()]
-                reader = DaskTileReader(self.recipe, cube.radiometry, sources)
+                reader = DaskTileReader(plan, cube.radiometry, sources)
                 if not reader.suits_subgraphs():
                     self.sources, self._dask_reader = sources, reader
                     reader = reader.without_graph()
         times = [str(found.time) for found in cube.acquisitions]
-        facts = names, self.recipe.bands, self.recipe.rankings, times
+        facts = names, plan.bands, plan.rankings, times
         self.identity = tokenize(*facts, cube.grid.bounds, cube.grid.shape)
         # Two lazy selections from one file can have the same identity, but never the same keys.
-        unique = any(map(is_lazy_file, layers.values())) and uuid4().hex
+        unique = uuid4().hex if any(map(is_lazy_file, layers.values())) else None
         self.token = tokenize(self.identity, self.archive, bool(self.sources), unique)
         self._key = f"xchm-source-{self.token}"
         self.graph: dict[Any, Any] = {self._key: DataNode(self._key, reader)}
 
     def reader(self, period: int, window: Window, graph: dict[Any, Any]) -> Any:
-        """Give a node that reads this window. It may add to a copy of ``self.graph``."""
+        """Give a graph node for a `ReadWindow`. It may add to ``graph``, a copy of our own."""
         from dask.task_spec import TaskRef
 
         if self._dask_reader:
@@ -80,7 +86,7 @@ class TileReader:
         return TaskRef(self._key)
 
     def read(self, period: int, windows: Sequence[Window]) -> list[np.ndarray]:
-        """Now, and in this process unless the cube's chunks must be shared."""
+        """Read the windows now. This uses local threads, unless the chunks must be shared."""
         import dask
         from dask.delayed import Delayed
         from dask.highlevelgraph import HighLevelGraph
@@ -97,7 +103,7 @@ class TileReader:
 
 
 def _archive_of(cube: Cube, bands: Sequence[str]) -> Archive | None:
-    """The archive, while each band is its own unedited layer of that name."""
+    """Give the archive, if every band is still the unedited layer that `open_stac` made."""
     found = [stac_layer(cube.layers[band]) for band in bands]
     layers = [layer for layer in found if layer]
     same = [layer.name for layer in layers] == list(bands) and not cube.radiometry.offset.any()
@@ -107,19 +113,21 @@ def _archive_of(cube: Cube, bands: Sequence[str]) -> Archive | None:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _ArchiveReader:
-    recipe: SlotPlan
+    """A reader for the files of a STAC search. It fills the slots in parallel."""
+
+    plan: SlotPlan
     archive: Archive
 
     def __call__(self, period: int, window: Window) -> np.ndarray:
-        pixels = self.recipe.allocate(period, window_shape(window))
+        pixels = self.plan.allocate(period, window_shape(window))
         inside = np.broadcast_to(self.archive.inside(window), pixels.shape[2:])
         if not inside.any():
             return pixels
         part = tight_window(inside)
-        decode = partial(self.archive.numbers, window=shifted(part, window))
+        decode = partial(self.archive.decoded, window=shifted(part, window))
 
         def fill(slot: int) -> None:
-            self.recipe.fill(period, slot, decode, None, pixels[slot, :, *part], inside[part])
+            self.plan.fill(period, slot, decode, None, pixels[slot, :, *part], inside[part])
 
         connections = self.archive.connections
         each = map if connections == 1 else _downloaders(connections, getpid()).map
@@ -129,15 +137,15 @@ class _ArchiveReader:
 
 @cache
 def _downloaders(connections: int, process: int) -> ThreadPoolExecutor:
-    """One pool for all of a process's tiles. Its threads keep their connections open."""
+    """Give the pool that all tiles of a process share. Its threads keep their connections open."""
     return ThreadPoolExecutor(connections, "xchm-read")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _ArrayReader:
-    """For arrays in memory or in a file. ``depth`` steps are read at once."""
+    """A reader for arrays in memory or in a file. It reads ``depth`` time steps at once."""
 
-    recipe: SlotPlan
+    plan: SlotPlan
     radiometry: Radiometry
     arrays: Mapping[str, Any]
     depth: int
@@ -151,7 +159,7 @@ class _ArrayReader:
             place = step % self.depth
             return block(band, step - place)[place]
 
-        pixels = self.recipe.allocate(period, window_shape(window))
+        pixels = self.plan.allocate(period, window_shape(window))
         for slot in range(len(pixels)):
-            self.recipe.fill(period, slot, read, self.radiometry, pixels[slot])
+            self.plan.fill(period, slot, read, self.radiometry, pixels[slot])
         return pixels

@@ -44,19 +44,25 @@ _BY_PRODUCTS = re.compile(r"(aot|wvp|visual|tci|snow|snw|msk|qa\d|datamask|qai|p
 
 
 def find_layers(data: xr.Dataset | xr.DataArray) -> dict[str, xr.DataArray]:
-    """The bands in order of wavelength, then the cloud layers. Of twins, the finest."""
+    """Give the bands in order of wavelength, then the cloud layers.
+
+    If a band comes in several resolutions, the finest is taken.
+    """
     found: dict[str, dict[int, tuple[object, xr.DataArray]]] = {}
     candidates, unused = _candidates(data), []
-    special = _dialect([str(given) for given, _ in candidates])
+    special = _names_by_context([str(given) for given, _ in candidates])
     for given, layer in candidates:
         name, metres = standard_name(special.get(str(given).lower(), given))
         if name is None:
-            unused += [str(given)] * ("x" in layer.dims)
+            if "x" in layer.dims:
+                unused.append(str(given))
             continue
-        twins = found.setdefault(name, {})
-        if metres in twins:
-            raise CubeError(f"{twins[metres][0]!r} and {given!r} both mean {name}. Drop one.")
-        twins[metres] = given, layer
+        by_resolution = found.setdefault(name, {})
+        if metres in by_resolution:
+            raise CubeError(
+                f"{by_resolution[metres][0]!r} and {given!r} both mean {name}. Drop one."
+            )
+        by_resolution[metres] = given, layer
     if not found.keys() & BANDS.keys():
         raise CubeError(
             f"No Sentinel-2 band among {[str(given) for given, _ in candidates]}. Name the "
@@ -65,16 +71,15 @@ def find_layers(data: xr.Dataset | xr.DataArray) -> dict[str, xr.DataArray]:
     if unused:
         tell = notice if all(_BY_PRODUCTS.fullmatch(name.lower()) for name in unused) else warn
         tell(
-            f"These are no Sentinel-2 bands or cloud layers, and are not used: "
-            f"{list_some(unused)}. "
-            "If one is a band, name it like 'B04'."
+            "These are no Sentinel-2 bands or cloud layers, and are not used: "
+            f"{list_some(unused)}. If one is a band, name it like 'B04'."
         )
     return {n: found[n][min(found[n])][1] for n in (*BANDS, *CLOUD_LAYERS) if n in found}
 
 
 @lru_cache(1024, typed=True)
 def standard_name(name: object) -> tuple[str | None, int]:
-    """Our name for a band or cloud layer, and the resolution in its suffix, if any.
+    """Give our name for a band or cloud layer, and the resolution in its suffix, or else 0.
 
     >>> standard_name("b4"), standard_name("B04_20m"), standard_name("nir08")
     (('B04', 0), ('B04', 20), ('B8A', 0))
@@ -93,6 +98,7 @@ def looks_like_landsat(bands: Collection[str], metres: float) -> bool:
 
 
 def _candidates(data: xr.Dataset | xr.DataArray) -> list[tuple[object, xr.DataArray]]:
+    """List every array that may be a layer, with the name that the user gave it."""
     if isinstance(data, xr.Dataset):
         return [found for array in data.data_vars.values() for found in _candidates(array)]
     descriptions = np.atleast_1d(data.attrs.get("long_name", [])).tolist()
@@ -119,7 +125,7 @@ def _described(description: object) -> str:
     return numbered[0] if numbered else text.replace(" ", "_")
 
 
-def _dialect(names: list[str]) -> dict[str, str]:
+def _names_by_context(names: list[str]) -> dict[str, str]:
     """Give the names whose meaning depends on the others beside them."""
     lower = {name.lower() for name in names}
     if landsat := sorted(filter(_LANDSAT.fullmatch, lower)):

@@ -1,4 +1,4 @@
-"""Dates are slots: ranges of the day of the year, each filled by one observation a pixel."""
+"""Divide the year into slots. A slot is a range of days, with one observation for each pixel."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,15 +15,15 @@ YEAR = 365
 PERIODS = (None, "year", "all")
 # The first and last day of the year, from 1. A slot may run over New Year.
 Slot = tuple[int, int]
-# For each slot, its passes from best to worst; for each of those, its time steps.
+# For each slot, its acquisitions from best to worst; for each of those, its time steps.
 Ranking = list[list[tuple[int, ...]]]
 
-_REACH = 20  # Days that a slot may extend past its training passes.
+_REACH = 20  # Days that a slot may extend past the acquisitions that it was made from.
 _LONGEST_SEASON = np.timedelta64(400, "D")
 
 
 def days_of_year(acquisitions: Sequence[Acquisition]) -> np.ndarray:
-    """1 to 365, with 29 February counted as the 28th, so that dates agree between years."""
+    """Give days from 1 to 365. 29 February counts as the 28th, so that all years agree."""
     times = pd.DatetimeIndex([found.time for found in acquisitions])
     return np.asarray(times.day_of_year - (times.is_leap_year & (times.day_of_year >= 60)), int)
 
@@ -31,7 +31,7 @@ def days_of_year(acquisitions: Sequence[Acquisition]) -> np.ndarray:
 def split_periods(
     acquisitions: Sequence[Acquisition], period: str | None
 ) -> dict[int | None, list[Acquisition]]:
-    """The passes of each calendar year, or all of them under None."""
+    """Group the acquisitions by calendar year, or put them all under the key None."""
     if period not in PERIODS:
         raise CubeError(f"period= must be one of {PERIODS}; got {period!r}.")
     if period is None and acquisitions[-1].time - acquisitions[0].time > _LONGEST_SEASON:
@@ -49,9 +49,10 @@ def split_periods(
 
 
 def make_slots(acquisitions: Sequence[Acquisition], most: int) -> tuple[Slot, ...]:
-    """Cut the season into ``most`` equal parts, and share out those that hold no pass.
+    """Cut the season into ``most`` equal parts, and give empty parts to their neighbours.
 
-    Equal parts, rather than equal counts, keep slots wide enough for another year to fill.
+    The parts have equal lengths, not equal numbers of acquisitions. That keeps each slot wide
+    enough for another year to fill it.
     """
     days = days_of_year(acquisitions)
     times = np.array([found.time for found in acquisitions])
@@ -77,7 +78,7 @@ def make_slots(acquisitions: Sequence[Acquisition], most: int) -> tuple[Slot, ..
 
 
 def rank_acquisitions(acquisitions: Sequence[Acquisition], slots: Sequence[Slot]) -> Ranking:
-    """Lowest cloud cover first, else nearest the slot's centre, else earliest."""
+    """Order each slot's acquisitions by cloud cover, then nearness to its middle, then time."""
     days = days_of_year(acquisitions)
     covers = np.nan_to_num([found.cloud_cover for found in acquisitions], nan=np.inf)
     ranking = []
@@ -89,7 +90,7 @@ def rank_acquisitions(acquisitions: Sequence[Acquisition], slots: Sequence[Slot]
 
 
 def filled_days(ranking: Ranking, slots: Sequence[Slot]) -> np.ndarray:
-    """The day of the year in the middle of each slot that has a pass.
+    """Give the day of the year in the middle of each slot that has an acquisition.
 
     >>> filled_days([[(0,)], [], [(1,)]], [(1, 30), (31, 300), (356, 20)])
     array([15.5,  5.5])
@@ -100,12 +101,13 @@ def filled_days(ranking: Ranking, slots: Sequence[Slot]) -> np.ndarray:
 
 @dataclass(frozen=True)
 class SlotPlan:
-    """How a model's input is filled: its bands, and for each period the slots that have a pass."""
+    """How a model's input is filled: its bands, and each period's slots that have imagery."""
 
     bands: tuple[str, ...]
     rankings: list[Ranking]
 
     def allocate(self, period: int, shape: tuple[int, int]) -> np.ndarray:
+        """Make the zeros (slot, band, y, x) that `fill` writes into."""
         return np.zeros((len(self.rankings[period]), len(self.bands), *shape), np.int16)
 
     def fill(
@@ -117,7 +119,7 @@ class SlotPlan:
         filled: np.ndarray,
         wanted: Any = True,
     ) -> np.ndarray:
-        """See `fill_slot`."""
+        """Fill one slot of one period with `fill_slot`."""
         from xchm.imagery.compositing import fill_slot
 
         return fill_slot(filled, self.bands, self.rankings[period][slot], read, radiometry, wanted)

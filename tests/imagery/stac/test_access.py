@@ -176,7 +176,7 @@ def test_skipping_is_explicit_and_recorded(archive, server):
         xchm.open_stac(server.items, skip="unreadable")
 
 
-def test_only_the_bands_and_passes_in_use_are_read(tmp_path):
+def test_only_the_bands_and_acquisitions_in_use_are_read(tmp_path):
     def item(name, day, cover, holes=False):
         layers = {band: noise((64, 64), band) for band in ("B04", "B08", "B11", "SCL")}
         layers["B04"][:4] *= not holes
@@ -214,12 +214,12 @@ def test_tiles_outside_the_geometry_read_nothing_and_blocks_are_fetched_once(tmp
 
 
 @given(st.lists(st.binary(max_size=45), max_size=40))
-def test_the_spool_gives_what_was_put_or_nothing(contents):
-    spool = DiskCache(40)
+def test_the_disk_cache_gives_what_was_put_or_nothing(contents):
+    cache = DiskCache(40)
     for key, content in enumerate(contents):
-        spool.put(key, content)
-        assert spool.get(key) == (content if 0 < len(content) <= 40 else None)
-        assert all(spool.get(old) in (None, contents[old]) for old in range(key))
+        cache.put(key, content)
+        assert cache.get(key) == (content if 0 < len(content) <= 40 else None)
+        assert all(cache.get(old) in (None, contents[old]) for old in range(key))
 
 
 @pytest.mark.parametrize("profile", [{}, {"profile": JP2}])

@@ -64,7 +64,7 @@ def test_file_formats_and_band_resolutions(tmp_path, profile):
     assert cube.B04[:256, :256].isnull().all()
 
 
-def test_twins_mosaic_after_their_offsets_with_the_newest_on_top(tmp_path):
+def test_reprocessed_items_mosaic_after_their_offsets_with_the_newest_on_top(tmp_path):
     """The files have no nodata tag, and the ids sort the wrong way."""
     old, new = flat(300), flat(1500)
     new["B04"][:, 4:], new["B04"][0, 0], old["B04"][7, 7] = 0, 65535, 0
@@ -210,7 +210,7 @@ def reds(items, **options):
     return numbers(cube.B04[:, 5, 5]).tolist(), cube.attrs.get("skipped_items")
 
 
-def test_a_false_flag_is_settled_by_its_date_without_a_download(tmp_path):
+def test_a_false_flag_is_decided_by_its_date_without_a_download(tmp_path):
     days = "2022-01-24", "2022-01-25", "2022-02-27T23:00", "2022-03-01", "2023-02-01"
     items = [doubtful(tmp_path, day[:10], day, 1300) for day in days]
     with serving(tmp_path) as server:
@@ -220,7 +220,7 @@ def test_a_false_flag_is_settled_by_its_date_without_a_download(tmp_path):
     assert reds([doubtful(tmp_path, "dark", "2022-02-01", 300)]) == ([2000], None)
 
 
-def test_an_unknown_offset_is_settled_by_dark_pixels_or_by_the_user(tmp_path):
+def test_an_unknown_offset_is_decided_by_dark_pixels_or_by_the_user(tmp_path):
     dark = doubtful(tmp_path, "dark", "2022-03-01", 300, "99.99")
     bright = doubtful(tmp_path, "bright", "2022-04-01", 1300, "99.99")
     assert reds([dark]) == ([2000], None)

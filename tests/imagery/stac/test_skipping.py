@@ -37,7 +37,7 @@ def clean(tmp_path_factory):
     return folder, items
 
 
-def blemished(items, lacking=(0,), gone=(8,), unknown=(16,)):
+def with_faults(items, lacking=(0,), gone=(8,), unknown=(16,)):
     items = copy.deepcopy(items)
     for i in lacking:
         del items[i]["assets"]["B08"]
@@ -49,7 +49,7 @@ def blemished(items, lacking=(0,), gone=(8,), unknown=(16,)):
 
 
 @pytest.mark.parametrize("remote", [False, True])
-def test_the_next_best_pass_fills_the_place_of_a_blemished_item(clean, remote, tmp_path):
+def test_the_next_best_acquisition_fills_the_place_of_a_faulty_item(clean, remote, tmp_path):
     folder, items = clean
     slots = tuple((90 + 24 * i, 114 + 24 * i) for i in range(6))
     model = random_model(xchm.open_stac(items), 1, "attention", slots=slots, min_slots=1)
@@ -57,7 +57,7 @@ def test_the_next_best_pass_fills_the_place_of_a_blemished_item(clean, remote, t
     expected = xchm.open_stac(others).chm.predict(model).compute()
     assert not expected.aleatoric.equals(xchm.open_stac(items).chm.predict(model).aleatoric)
     with serving(folder) as server:
-        given = blemished(items)
+        given = with_faults(items)
         given = moved(given, folder, f"{server.url}/files") if remote else given
         with pytest.warns(XchmWarning, match=r"3 of 48 items are left out.*day00.*day08.*day16"):
             cube = xchm.open_stac(given)
@@ -71,7 +71,7 @@ def test_the_next_best_pass_fills_the_place_of_a_blemished_item(clean, remote, t
 
 
 def test_too_many_are_refused_with_every_cause_and_one_fix(clean):
-    items = blemished(clean[1], lacking=(0, 1, 2), gone=(8, 9))
+    items = with_faults(clean[1], lacking=(0, 1, 2), gone=(8, 9))
     with pytest.raises(
         CubeError, match=r"(?s)6 of 48.*day00, day01, day02.*day09.*day16"
     ) as caught:
@@ -80,8 +80,8 @@ def test_too_many_are_refused_with_every_cause_and_one_fix(clean):
     assert len(xchm.open_stac(items, skip=["ambiguous", "unreadable"]).skipped_items.split()) == 6
 
 
-def test_a_band_that_is_not_asked_for_is_no_blemish(clean):
-    items = blemished(clean[1], range(20), (), ())
+def test_a_band_that_is_not_asked_for_is_no_fault(clean):
+    items = with_faults(clean[1], range(20), (), ())
     assert "skipped_items" not in xchm.open_stac(items, bands=["B04"]).attrs
 
 
@@ -118,7 +118,7 @@ def test_fits_cache_does_not_bring_back_a_skipped_item(clean, tmp_path):
 
 
 def test_the_command_says_in_one_line_what_it_left_out(clean, tmp_path, capsys):
-    pd.Series(blemished(clean[1])).to_json(tmp_path / "items.json", orient="values")
+    pd.Series(with_faults(clean[1])).to_json(tmp_path / "items.json", orient="values")
     random_model(xchm.open_stac(clean[1]), 1, "attention").save(tmp_path / "m.safetensors")
     given = ["--source", tmp_path / "items.json", "-m", tmp_path / "m.safetensors"]
     assert main(["predict", *map(str, given), "-q", "-o", str(tmp_path / "map.zarr")]) == 0

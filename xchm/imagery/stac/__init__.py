@@ -1,1 +1,1 @@
-"""From a STAC search to a lazy cube."""
+"""Search a STAC catalogue, and open its items as a lazy cube."""

@@ -1,6 +1,7 @@
-"""Bytes from https, an object store, a disk or a zip file.
+"""Read bytes from the web, an object store, a disk or a zip file.
 
-A file's blocks are up to 1024 px wide, so nine of our tiles may need the same one.
+Downloads are cached on disk. A file's blocks are up to 1024 px wide, so nine of our tiles may need
+the same block.
 """
 
 import io
@@ -40,17 +41,18 @@ GONE = (404, 410, 416)  # A server answers 416 to any range of an empty file.
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Access:
-    """How one cube reaches its files. Workers get it with the graph, and sign for themselves."""
+    """How one cube reaches its files. Workers get it with the graph, and sign their own URLs."""
 
     sign: Callable[[str], str] | None
     storage_options: Mapping[str, Any]
     attempts: int
     timeout: float
-    cache: int
-    # Keys what is cached, so that a cube opened later sees files as they are then.
+    cache_bytes: int
+    # This is part of every cache key, so that a cube that is opened later reads the files afresh.
     nonce: str = field(default_factory=lambda: uuid4().hex)
 
     def whole(self, href: str) -> bytes:
+        """Read a whole file, such as a catalogue. Its address is not signed."""
         if is_http(href):
             return retry(lambda: request("GET", href, self.timeout).content, self.attempts)
         if not is_remote(href):
@@ -58,9 +60,10 @@ class Access:
         return self._from_store(href, lambda store, path: store.cat_file(path))
 
     def size(self, href: str) -> int:
+        """Give the size of a file. On the web, the same request also caches its header."""
         if is_http(href):
             head, size = self._from_web(href, 0, _PAGE)
-            disk_cache(self.cache, os.getpid()).put((self.nonce, href, 0, len(head)), head)
+            disk_cache(self.cache_bytes, os.getpid()).put((self.nonce, href, 0, len(head)), head)
             return size
         if not is_remote(href):
             return attempt_once(lambda: _local_size(href))
@@ -85,11 +88,12 @@ class Access:
             raise
 
     def part(self, href: str, start: int, stop: int) -> bytes:
+        """Read a range of a file's bytes, from the cache if possible."""
         if is_remote(href):
-            spool, key = disk_cache(self.cache, os.getpid()), (self.nonce, href, start, stop)
-            if (content := spool.get(key)) is None:
+            kept, key = disk_cache(self.cache_bytes, os.getpid()), (self.nonce, href, start, stop)
+            if (content := kept.get(key)) is None:
                 content = self._download(href, start, stop)
-                spool.put(key, content)
+                kept.put(key, content)
         elif _is_compressed(self.nonce, href):
             content = self._unzipped(href, start, stop)
         else:
@@ -101,14 +105,14 @@ class Access:
         return content
 
     def _unzipped(self, href: str, start: int, stop: int) -> bytes:
-        """A compressed file can be read only from its start, so all its pages are kept."""
-        spool, first = disk_cache(self.cache, os.getpid()), start // _ZIP_PAGE
+        """Read from a compressed file. That must begin at its start, so all pages are cached."""
+        kept, first = disk_cache(self.cache_bytes, os.getpid()), start // _ZIP_PAGE
         wanted = range(first, -(-stop // _ZIP_PAGE))
-        pages = {number: spool.get((self.nonce, href, number)) for number in wanted}
+        pages = {number: kept.get((self.nonce, href, number)) for number in wanted}
         if not all(pages.values()):
             with open_file(href) as file:
                 for number, page in enumerate(iter(lambda: file.read(_ZIP_PAGE), b"")):
-                    spool.put((self.nonce, href, number), page)
+                    kept.put((self.nonce, href, number), page)
                     if number in pages:
                         pages[number] = page
         content = b"".join(page or b"" for page in pages.values())
@@ -133,7 +137,7 @@ class Access:
             return retry(attempt, self.attempts)
 
     def _from_web(self, href: str, start: int, stop: int) -> tuple[bytes, int]:
-        """The range, and the size of the file. Each attempt is signed afresh."""
+        """Download a range, and give it with the file's size. Each attempt is signed afresh."""
         refused = None
 
         def attempt() -> tuple[bytes, int]:
@@ -147,7 +151,7 @@ class Access:
                 return _get_range(url, start, stop, self.timeout)
             except TransferError as error:
                 if error.status in REFUSALS and url != href:
-                    refused, error.passing = url, True
+                    refused, error.transient = url, True
                 raise
 
         return retry(attempt, self.attempts)
@@ -187,14 +191,14 @@ def _get_range(url: str, start: int, stop: int, timeout: float) -> tuple[bytes, 
         elif response.status_code == 200:  # The server knows no ranges.
             content, size = response.content[start:stop], len(response.content)
         else:
-            raise TransferError("the server sent another range than was asked for", passing=True)
+            raise TransferError("the server sent another range than was asked for", transient=True)
     if len(content) < min(stop, size) - start:
-        raise TransferError("the answer broke off", passing=True)
+        raise TransferError("the answer broke off", transient=True)
     return content, size
 
 
 class AssetFile(io.RawIOBase):
-    """A file for parsers. Small reads come from whole pages, to save requests."""
+    """A file object for TIFF and JPEG 2000 readers. It fetches whole pages, to save requests."""
 
     def __init__(self, access: Access, href: str, size: int) -> None:
         self._access, self._href, self._size = access, href, size
@@ -232,13 +236,13 @@ class AssetFile(io.RawIOBase):
 
 
 class DiskCache:
-    """A ring in a nameless temporary file, which goes away however the process ends."""
+    """A ring buffer in a nameless temporary file, which disappears however the process ends."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._places: OrderedDict[Hashable, tuple[int, int]] = OrderedDict()
-        self._end = 0  # Places count on through the laps.
+        self._end = 0  # Positions keep growing when the ring wraps around.
         self._lock = threading.Lock()
 
     def get(self, key: Hashable) -> bytes | None:
@@ -271,5 +275,5 @@ class DiskCache:
 
 @cache
 def disk_cache(capacity: int, process: int) -> DiskCache:
-    """One a process, on at most a tenth of the free disk."""
+    """Give the cache of this process. It takes at most a tenth of the free disk."""
     return DiskCache(min(capacity, shutil.disk_usage(tempfile.gettempdir()).free // 10))

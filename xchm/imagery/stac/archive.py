@@ -1,4 +1,4 @@
-"""A search's files as one cube, read window by window."""
+"""Read the files of a search as one cube, window by window, and estimate the download."""
 
 import threading
 from collections import defaultdict
@@ -33,9 +33,12 @@ from xchm.imagery.stac.screening import shows_dark_pixels
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Archive:
-    """``passes`` index ``scenes``, top first; ``extents`` are their rows and columns.
+    """The scenes that a search found, on one grid.
 
-    The scenes in ``presumed`` have the offset by their date alone. Their pixels are looked at when
+    ``acquisitions`` holds the indices of each time step's scenes, with the top scene first.
+    ``extents`` holds the rows and columns that each scene covers.
+
+    For the scenes in ``presumed``, only the date suggests an offset. Their pixels are checked when
     they are first read, so that an item that no map needs costs no download.
     """
 
@@ -48,21 +51,20 @@ class Archive:
     outline: Any
     access: Access
     connections: int  # 1 for local files, where threads would only compete.
-    identity: str  # What decides the pixels, skipped items aside.
-    token: str
+    identity: str  # A hash of what decides the pixels, apart from which items are skipped.
+    token: str  # A hash for Dask, which also covers the files in use and their signatures.
 
     def __dask_tokenize__(self) -> str:
         return self.token
 
-    def under(self, step: int, window: Window) -> list[int]:
-        """The pass's scenes that reach into the window."""
+    def scenes_in(self, step: int, window: Window) -> list[int]:
+        """Give the scenes of a time step that reach into the window."""
         rows, columns = window
+        scenes = list(self.acquisitions[step])
         return [
             index
             for index, (top, bottom, left, right) in zip(
-                self.acquisitions[step],
-                self.extents[list(self.acquisitions[step])].tolist(),
-                strict=True,
+                scenes, self.extents[scenes].tolist(), strict=True
             )
             if top < rows.stop
             and rows.start < bottom
@@ -71,49 +73,49 @@ class Archive:
         ]
 
     def inside(self, window: Window) -> bool | np.ndarray:
-        """The pixels in the user's geometry, or one answer for all."""
+        """Say which pixels are in the user's geometry, or give one answer for all of them."""
         frame = self.frame.cut(window)
-        bits = self.outline is None or _rasterise(self.token, frame, self.outline)
+        bits = True if self.outline is None else _rasterise(self.token, frame, self.outline)
         if isinstance(bits, bool):
             return bits
         return np.unpackbits(bits, axis=1, count=frame.shape[1]).view(bool)
 
-    def numbers(
+    def decoded(
         self, band: str, step: int, window: Window, scale: Convert = np.asarray
     ) -> np.ndarray:
-        """Reflectance times 10,000, NaN where missing, before the geometry's mask."""
-        if not (scenes := self.under(step, window)):
+        """Give reflectance times 10,000, with NaN where missing. The geometry is not applied."""
+        if not (scenes := self.scenes_in(step, window)):
             return np.full(window_shape(window), np.nan, np.float32)
 
         def read(index: int) -> np.ndarray:
-            steps = partial(self._coding_of(index).decode, band=band, step=index), scale
+            steps = partial(self._radiometry_of(index).decode, band=band, step=index), scale
             return read_band(self.access, self.scenes[index], band, self.frame, window, steps)
 
         return read(scenes[0]) if len(scenes) == 1 else mosaic(map(read, scenes))
 
-    def _coding_of(self, index: int) -> Radiometry:
+    def _radiometry_of(self, index: int) -> Radiometry:
         if index in self.presumed and shows_dark_pixels(self.scenes[index], self.access):
             return replace(self.radiometry, offset=np.zeros(len(self.scenes)))
         return self.radiometry
 
     def prepared(self, layer: str, step: int, window: Window) -> np.ndarray:
-        inside, scenes = self.inside(window), self.under(step, window)
+        """Give a window of a layer as the user's cube shows it, masked by the geometry."""
+        inside, scenes = self.inside(window), self.scenes_in(step, window)
         blank = np.nan if layer in BANDS else missing_value(layer)
         if not scenes or inside is False:
             return np.full(window_shape(window), blank, layer_dtype(layer))
         if layer in BANDS:
-            values = self.numbers(layer, step, window, reflectance)
+            values = self.decoded(layer, step, window, reflectance)
         else:
             band = next(name for name in BANDS if name in self.scenes[scenes[0]].hrefs)
-            clouds, guides = (self._each(name, scenes, window) for name in (layer, band))
-            values = self.radiometry.follow(band, scenes, list(clouds), guides).astype(
-                layer_dtype(layer)
-            )
+            clouds, guides = (self._read_each(name, scenes, window) for name in (layer, band))
+            values = self.radiometry.mosaic_clouds(band, scenes, list(clouds), guides)
+            values = values.astype(layer_dtype(layer))
         if inside is not True:
             values[np.logical_not(inside)] = blank
         return values
 
-    def _each(self, layer: str, scenes: list[int], window: Window) -> Iterator[np.ndarray]:
+    def _read_each(self, layer: str, scenes: list[int], window: Window) -> Iterator[np.ndarray]:
         return (
             read_numbers(self.access, self.scenes[i], layer, self.frame, window) for i in scenes
         )
@@ -121,7 +123,7 @@ class Archive:
 
 @cached(LRUCache(128), key=lambda *arguments: arguments[:2], condition=threading.Condition())
 def _rasterise(token: str, frame: Frame, outline: Any) -> bool | np.ndarray:
-    """A pixel is in if the outline comes within half a pixel of its centre. Bits are packed."""
+    """Mark the pixels whose centre is within half a pixel of the outline, one bit for each."""
     box = shapely.box(*frame.bounds)
     near = box.buffer(2 * frame.pixel_width, join_style="mitre")
     piece = outline.intersection(near).buffer(0.499 * frame.pixel_width)
@@ -151,9 +153,9 @@ def _read_steps(archive: Archive, layer: str, box: tuple[slice, slice, slice]) -
 
 
 def estimate_download(
-    archive: Archive, recipe: SlotPlan, tiles: Sequence[tuple[int, Window]]
+    archive: Archive, plan: SlotPlan, tiles: Sequence[tuple[int, Window]]
 ) -> tuple[np.ndarray, float]:
-    """The slots that each tile will fill, and the bytes to fetch for all."""
+    """Estimate how many slots each tile will fill, and how many bytes all tiles will fetch."""
     frame = archive.frame
     periods = np.array([period for period, _ in tiles])
     boxes = shapely.box(*np.transpose([frame.cut(window).bounds for _, window in tiles]))
@@ -168,20 +170,20 @@ def estimate_download(
     x, y = bounds.T[:2, :, None] + shares * (bounds.T[2:] - bounds.T[:2])[:, :, None]
     shapes = _valid_areas(archive)
     slots, readers = np.zeros(len(tiles), int), {}
-    for period, ranking in enumerate(recipe.rankings):
+    for period, ranking in enumerate(plan.rankings):
         for acquisitions in ranking:
-            holes = np.repeat((wanted & (periods == period))[:, None], 9, 1)
-            before = holes.sum(1)
+            gaps = np.repeat((wanted & (periods == period))[:, None], 9, 1)
+            before = gaps.sum(1)
             for scene in (
                 i for steps in acquisitions for step in steps for i in archive.acquisitions[step]
             ):
-                hit = shapely.contains_xy(shapes[scene], x[holes], y[holes])
-                readers[scene] = np.unique(holes.nonzero()[0][hit])
-                holes[holes] = ~hit
-            slots += holes.sum(1) < before
+                hit = shapely.contains_xy(shapes[scene], x[gaps], y[gaps])
+                readers[scene] = np.unique(gaps.nonzero()[0][hit])
+                gaps[gaps] = ~hit
+            slots += gaps.sum(1) < before
     readers = {scene: found for scene, found in readers.items() if len(found)}
     strips = np.array([window[1].stop - 1 for _, window in tiles]) // STRIP
-    return slots, _bytes(archive, recipe.bands, readers, bounds, strips, shapes)
+    return slots, _download_bytes(archive, plan.bands, readers, bounds, strips, shapes)
 
 
 def _valid_areas(archive: Archive) -> list[Any]:
@@ -194,7 +196,7 @@ def _valid_areas(archive: Archive) -> list[Any]:
     return shapes
 
 
-def _bytes(
+def _download_bytes(
     archive: Archive,
     bands: Sequence[str],
     readers: dict[int, np.ndarray],
@@ -202,7 +204,7 @@ def _bytes(
     strips: np.ndarray,
     shapes: Sequence[Any],
 ) -> float:
-    """Whole blocks, once a strip of tiles. The fullest scene gives their size."""
+    """Add up the blocks that each strip of tiles needs. The fullest scene gives their size."""
     if not readers:
         return 0.0
     fullest = archive.scenes[max(readers, key=lambda scene: shapes[scene].area)]
@@ -210,20 +212,19 @@ def _bytes(
     for band in bands:
         raster = with_raster(archive.access, fullest, band, lambda raster: raster)
         rows, columns = raster.block_shape
-        layouts[columns * raster.frame.pixel_width, rows * raster.frame.pixel_height] += (
-            raster.block_bytes
-        )
+        metres = columns * raster.frame.pixel_width, rows * raster.frame.pixel_height
+        layouts[metres] += raster.block_bytes
     total, rasters = 0.0, outlines(archive.scenes, archive.frame.crs)
     for index, tiles in readers.items():
         west, south, east, north = rasters[index].bounds
         cut = bounds[tiles].clip((west, south) * 2, (east, north) * 2) - (west, north) * 2
         total += sum(
-            size * _blocks(cut / (side * 2), strips[tiles]) for side, size in layouts.items()
+            size * _count_blocks(cut / (side * 2), strips[tiles]) for side, size in layouts.items()
         )
     return total
 
 
-def _blocks(bounds: np.ndarray, strips: np.ndarray) -> int:
-    """How many unit squares the bounds touch, counted apart in each strip."""
+def _count_blocks(bounds: np.ndarray, strips: np.ndarray) -> int:
+    """Count the unit squares that the bounds touch, separately in each strip."""
     edges = np.c_[strips, np.floor(bounds[:, :2]), np.ceil(bounds[:, 2:])].astype(int).tolist()
     return len({(s, i, j) for s, a, b, c, d in edges for i in range(a, c) for j in range(b, d)})

@@ -25,27 +25,32 @@ from xchm.imagery.stac.providers import connection_limit
 from xchm.imagery.stac.search import Query
 from xchm.imagery.stac.selection import Selection
 
-LONGEST_SIDE = 500_000  # Pixels.
-_METRES_A_DEGREE = 110_000
-_SLACK = 1e-6  # Of a pixel.
+LONGEST_SIDE = 500_000  # In pixels.
+_METRES_PER_DEGREE = 110_000
+_SLACK = 1e-6  # A rounding error of this share of a pixel adds no row or column.
 
 
 def build_archive(
     selection: Selection, query: Query, crs: Any, resolution: Any
 ) -> tuple[Archive, list[Acquisition]]:
+    """Put the selected scenes on one grid. Give the archive, and its acquisitions."""
     scenes, area = selection.scenes, query.area
     offsets = np.array([selection.offsets[scene.id] for scene in scenes], float)
     frame = choose_frame(scenes, area, crs, resolution)
     acquisitions = merge_acquisitions(
-        np.array([s.time for s in scenes]), [[s.record] for s in scenes]
+        np.array([s.time for s in scenes]), [[s.metadata] for s in scenes]
     )
 
-    def stacking(index: int) -> tuple[float, bool]:
-        """Within a baseline, items that need no warping lie on top."""
-        return -scenes[index].record.recency, scenes[index].frame.crs != frame.crs
+    def stacking_order(index: int) -> tuple[float, bool]:
+        """Put the newest baseline on top, and within it the items that need no warping."""
+        return -scenes[index].metadata.recency, scenes[index].frame.crs != frame.crs
 
     stacks = [
-        tuple(i for i in sorted(found.steps, key=stacking) if scenes[i].id not in selection.skipped)
+        tuple(
+            i
+            for i in sorted(found.steps, key=stacking_order)
+            if scenes[i].id not in selection.skipped
+        )
         for found in acquisitions
     ]
     outline = area.to(frame.crs).buffer(0) if area and area.outlined else None
@@ -69,7 +74,7 @@ def build_archive(
 
 
 def _file_facts(href: str) -> str:
-    """A provider gives new pixels a new address, but a local file may be written anew."""
+    """Identify a file. Providers give new pixels a new address, but local files may change."""
     if not is_remote(href):
         with suppress(OSError, ValueError):  # Reading it will say what is wrong.
             found = Path((split_member(href) or [href])[0]).stat()
@@ -82,9 +87,12 @@ def _connections(hrefs: Sequence[str]) -> int:
 
 
 def choose_frame(scenes: Sequence[Scene], area: Area | None, crs: Any, resolution: Any) -> Frame:
+    """Choose the cube's grid: the items' own, unless the user gives a CRS or a resolution."""
     frames = [scene.frame for scene in scenes]
     name = _items_crs(scenes, area) if crs is None else _stated_crs(crs)
-    size = _pixel(min(frame.pixel_width for frame in frames) if resolution is None else resolution)
+    size = _pixel_size(
+        min(frame.pixel_width for frame in frames) if resolution is None else resolution
+    )
     shape = area.to(name) if area else shapely.GeometryCollection(outlines(scenes, name))
     _check_stretch(name, shape.bounds)
     # Pixel edges fall where most items have theirs, so that those need no resampling.
@@ -98,15 +106,15 @@ def choose_frame(scenes: Sequence[Scene], area: Area | None, crs: Any, resolutio
 
 
 def check_extent(area: Area | None, resolution: Any) -> None:
-    """Before the search, which would take many minutes for an area that is too large."""
-    size = _pixel(10 if resolution is None else resolution)
+    """Refuse an area that is too large, before its search would take many minutes."""
+    size = _pixel_size(10 if resolution is None else resolution)
     if area is not None:
         west, south, east, north = area.lonlat.bounds
         degrees = max(north - south, (east - west) * np.cos(np.radians(area.centre[1])))
-        _check_side(round(degrees * _METRES_A_DEGREE / size))
+        _check_side(round(degrees * _METRES_PER_DEGREE / size))
 
 
-def _pixel(size: Any) -> float:
+def _pixel_size(size: Any) -> float:
     if not isinstance(size, Real) or not 1 <= float(size) <= 1000:
         raise CubeError(f"resolution= is a pixel's side, from 1 to 1000 metres; got {size!r}.")
     return float(size)
@@ -121,6 +129,7 @@ def _check_side(pixels: int) -> None:
 
 
 def _items_crs(scenes: Sequence[Scene], area: Area | None) -> str:
+    """Give the CRS that all items share, or else the UTM zone of the area's centre."""
     names = {scene.frame.crs for scene in scenes}
     if len(names) == 1:
         return _stated_crs(names.pop())

@@ -1,4 +1,4 @@
-"""One layer of one item, on a window of a grid."""
+"""Read one layer of one item, and resample it to a window of the cube's grid."""
 
 import re
 from collections.abc import Callable
@@ -19,17 +19,16 @@ from xchm.imagery.stac.items import Scene
 from xchm.imagery.stac.providers import access_advice
 
 Convert = Callable[[np.ndarray], np.ndarray]
-
 Read = Callable[[Window], np.ndarray]
 
 # Between UTM zones, interpolating over 32 px of 10 m is off by under a centimetre.
-_LATTICE = 32
+_CONTROL_STEP = 32
 _TIE = 1e-6  # A centre on an edge takes the pixel after it, whatever the rounding.
 _STRIP_PIXELS = 2**22
 
 
 class OutageError(AssetError):
-    """The service did not answer. That says nothing of the file, so no item is skipped for it."""
+    """The service did not answer. The file may be fine, so no item is skipped for this."""
 
 
 def read_band(
@@ -40,7 +39,11 @@ def read_band(
     window: Window,
     steps: tuple[Convert, Convert],
 ) -> np.ndarray:
-    """``steps`` decode the numbers and scale them. A coarse band takes both before it is spread."""
+    """Read a band as float32, with NaN where it is missing.
+
+    ``steps`` are two functions, which decode the numbers and then scale them. A coarse band goes
+    through both before it is upsampled, while it still has few pixels.
+    """
     decode, scale = steps
 
     def action(raster: BandFile) -> np.ndarray:
@@ -55,7 +58,7 @@ def read_band(
 def read_numbers(
     access: Access, scene: Scene, layer: str, frame: Frame, window: Window
 ) -> np.ndarray:
-    """The file's own numbers, with `missing_value` where it has none."""
+    """Read the file's own numbers, with `missing_value` where it has none."""
 
     def action(raster: BandFile) -> np.ndarray:
         read = _reader(raster, scene, layer)
@@ -65,7 +68,7 @@ def read_numbers(
 
 
 def with_raster[T](access: Access, scene: Scene, layer: str, action: Callable[[BandFile], T]) -> T:
-    """Whatever goes wrong with a file, the error names it and holds no token."""
+    """Call ``action`` on a layer's file. Any error names the file, and contains no token."""
     href = scene.hrefs[layer]
     try:
         return action(open_band_file(access, href, scene.crs, scene.frames.get(layer)))
@@ -80,7 +83,7 @@ def with_raster[T](access: Access, scene: Scene, layer: str, action: Callable[[B
         cause = redact(error) or type(error).__name__
         fault = error if isinstance(error, TransferError) else TransferError(cause)
     problem = f"Can't read {layer} of item {scene.id} at {public_name(href)} ({cause})."
-    if fault.passing and fault.status not in REFUSALS and is_remote(href):
+    if fault.transient and fault.status not in REFUSALS and is_remote(href):
         raise OutageError(f"{problem} The service is out of reach or busy. Try again later.")
     if is_remote(href) and (fault.status in REFUSALS or re.search("Permission|Credentials", cause)):
         problem += f" {access_advice(href)}"
@@ -91,7 +94,7 @@ def with_raster[T](access: Access, scene: Scene, layer: str, action: Callable[[B
 
 
 def missing_value(layer: str) -> int:
-    """In the files, and in the cube's cloud layers."""
+    """Give the number that marks a missing pixel in the files, and in the cube's cloud layers."""
     return 0 if layer in BANDS or layer == "SCL" else 255
 
 
@@ -100,6 +103,7 @@ def layer_dtype(layer: str) -> np.dtype:
 
 
 def _reader(raster: BandFile, scene: Scene, layer: str) -> Read:
+    """Give a function that reads the file, and replaces its nodata by `missing_value`."""
     fill = missing_value(layer)
     declared = [n for n in (raster.nodata, scene.nodata.get(layer)) if n and n != fill]
 
@@ -111,7 +115,7 @@ def _reader(raster: BandFile, scene: Scene, layer: str) -> Read:
 
 
 def nearest(read: Read, source: Frame, target: Frame, window: Window, fill: float) -> np.ndarray:
-    """Each pixel takes the one under its centre, or ``fill`` outside the file."""
+    """Resample by nearest neighbour. Pixels outside the file get ``fill``."""
     if source.crs != target.crs:
         return _warp(read, source, target, window, fill)
     indices = source.locate(*target.centres(*(np.arange(s.start, s.stop) for s in window)))
@@ -143,7 +147,7 @@ def _blank(shape: tuple[int, int], fill: float) -> np.ndarray:
 
 
 def average(read: Read, source: Frame, target: Frame, window: Window, factor: int) -> np.ndarray:
-    """The mean of the valid pixels at ``factor``² points in each pixel, to a whole number."""
+    """Resample by the mean of the valid values at ``factor``² points, rounded to a whole number."""
     fine = target.refined(factor)
     height, width = window_shape(window)
     columns = slice(window[1].start * factor, window[1].stop * factor)
@@ -158,9 +162,10 @@ def average(read: Read, source: Frame, target: Frame, window: Window, factor: in
 
 
 def _warp(read: Read, source: Frame, target: Frame, window: Window, fill: float) -> np.ndarray:
-    first = [span.start // _LATTICE for span in window]
-    last = [(span.stop - 1) // _LATTICE + 1 for span in window]
-    rows, columns = source.locate(*_lattice(target, source.crs, *first, *last))
+    """Resample by nearest neighbour from another CRS, interpolating between control points."""
+    first = [span.start // _CONTROL_STEP for span in window]
+    last = [(span.stop - 1) // _CONTROL_STEP + 1 for span in window]
+    rows, columns = source.locate(*_control_points(target, source.crs, *first, *last))
     shape = window_shape(window)
     under = [
         slice(int(np.clip(axis.min(), 0, size)), int(np.clip(axis.max() + 2, 0, size)))
@@ -171,19 +176,21 @@ def _warp(read: Read, source: Frame, target: Frame, window: Window, fill: float)
     values = np.ascontiguousarray(read((under[0], under[1])))
     warped = np.full(shape, fill, values.dtype)
     corner = under[0].start, under[1].start
-    _compiled()(values, corner, rows, columns, *(s.start % _LATTICE for s in window), warped)
+    _compiled_gather()(
+        values, corner, rows, columns, *(s.start % _CONTROL_STEP for s in window), warped
+    )
     return warped
 
 
 @lru_cache(64)
-def _lattice(target: Frame, crs: str, top: int, left: int, bottom: int, right: int) -> Any:
-    """Every 32nd centre of the cube, counted from its corner, in the file's CRS."""
-    rows, columns = np.mgrid[top : bottom + 1, left : right + 1] * _LATTICE
+def _control_points(target: Frame, crs: str, top: int, left: int, bottom: int, right: int) -> Any:
+    """Give every 32nd pixel centre of the cube, counted from its corner, in the file's CRS."""
+    rows, columns = np.mgrid[top : bottom + 1, left : right + 1] * _CONTROL_STEP
     return transformer(target.crs, crs).transform(*target.centres(rows, columns))
 
 
 @cache
-def _compiled() -> Callable[..., None]:
+def _compiled_gather() -> Callable[..., None]:
     from xchm.core.jit import kernel
 
     return kernel(_gather)
@@ -198,12 +205,13 @@ def _gather(
     left: int,
     warped: np.ndarray,
 ) -> None:
+    """Fill ``warped`` from ``values``. ``rows`` and ``columns`` locate the control points."""
     for y in range(warped.shape[0]):
-        i, down = (y + top) // _LATTICE, (y + top) % _LATTICE / _LATTICE
+        i, down = (y + top) // _CONTROL_STEP, (y + top) % _CONTROL_STEP / _CONTROL_STEP
         along = rows[i] + down * (rows[i + 1] - rows[i]) + _TIE
         across = columns[i] + down * (columns[i + 1] - columns[i]) + _TIE
         for x in range(warped.shape[1]):
-            j, right = (x + left) // _LATTICE, (x + left) % _LATTICE / _LATTICE
+            j, right = (x + left) // _CONTROL_STEP, (x + left) % _CONTROL_STEP / _CONTROL_STEP
             row = along[j] + right * (along[j + 1] - along[j])
             column = across[j] + right * (across[j + 1] - across[j])
             if row >= corner[0] and column >= corner[1]:

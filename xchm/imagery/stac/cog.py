@@ -1,6 +1,6 @@
 """Read windows of one band's file, block by block.
 
-Plain tiled GeoTIFFs go through tifffile, which is the faster; GDAL takes JPEG 2000 and the rest.
+Plain tiled GeoTIFFs go through tifffile, which is faster; GDAL takes JPEG 2000 and the rest.
 Both get their bytes from `Access`, so neither sees a token or a failed request.
 """
 
@@ -23,7 +23,7 @@ from xchm.imagery.stac.access import Access, AssetFile
 _HEADERS_KEPT = 4096
 _BLOCK_BYTES_KEPT = 48 * 2**20
 _LARGEST_BLOCK = 4096**2
-_PIXEL_IS_AREA, _USER_DEFINED = 1, 32767
+_PIXEL_IS_AREA, _USER_DEFINED = 1, 32767  # These are GeoTIFF codes.
 
 # A decoder keeps its file's parsed header alive, so files of one layout share one.
 _decoders: dict[int, Callable[..., Any]] = {}
@@ -38,7 +38,7 @@ _registering = threading.Lock()
     condition=threading.Condition(),
 )
 def open_band_file(access: Access, href: str, crs: str | None, stated: Frame | None) -> BandFile:
-    """``crs`` and ``stated`` are the item's. They count where the file itself does not say."""
+    """Open a file. The item's ``crs`` and ``stated`` grid are used if the file has none."""
     import tifffile
 
     size = access.size(href)
@@ -47,12 +47,12 @@ def open_band_file(access: Access, href: str, crs: str | None, stated: Frame | N
         file.seek(0)
         with tifffile.TiffFile(file, name="asset.tif") as tiff:
             if frame := _plain_frame(tiff.pages.first):
-                return _Tiled(access, href, size, tiff.pages.first, frame)
-    return _Other(access, href, size, crs, stated)
+                return _TiledTiff(access, href, size, tiff.pages.first, frame)
+    return _GdalFile(access, href, size, crs, stated)
 
 
 def _plain_frame(page: Any) -> Frame | None:
-    """Where a one-band, tiled, north-up GeoTIFF lies; None for any other file."""
+    """Give the grid of a tiled, north-up GeoTIFF of one band, or None for any other file."""
     keys = page.geotiff_tags or {}
     code = int(keys.get("ProjectedCSTypeGeoKey", _USER_DEFINED))
     plain = (
@@ -71,6 +71,8 @@ def _plain_frame(page: Any) -> Frame | None:
 
 
 class BandFile(ABC):
+    """An open file of one band, which is decoded block by block."""
+
     frame: Frame
     block_shape: tuple[int, int]
     dtype: np.dtype
@@ -82,14 +84,14 @@ class BandFile(ABC):
     @property
     @abstractmethod
     def block_bytes(self) -> float:
-        """The typical size of a stored block."""
+        """Give the typical size of a stored block."""
 
     @abstractmethod
     def decode(self, i: int, j: int) -> np.ndarray:
-        """A block, which may be padded past the file's edge."""
+        """Decode one block. It may be padded past the edge of the file."""
 
     def read(self, window: Window) -> np.ndarray:
-        """The result may be a view of a cached block."""
+        """Read a window. The result may be a read-only view of a cached block."""
         rows, columns = (
             cuts(np.arange(0, span.stop + step, step), span)
             for span, step in zip(window, self.block_shape, strict=True)
@@ -109,7 +111,9 @@ def _block(raster: BandFile, i: int, j: int) -> np.ndarray:
     return block
 
 
-class _Tiled(BandFile):
+class _TiledTiff(BandFile):
+    """A plain tiled GeoTIFF, which tifffile decodes."""
+
     def __init__(self, access: Access, href: str, size: int, page: Any, frame: Frame) -> None:
         super().__init__(access, href, size)
         self.frame, self.dtype = frame, page.dtype
@@ -135,7 +139,9 @@ class _Tiled(BandFile):
         return self._decode(content, index, jpegtables=self._tables)[0][0, :, :, 0]
 
 
-class _Other(BandFile):
+class _GdalFile(BandFile):
+    """A JPEG 2000 file or any other TIFF, which GDAL decodes."""
+
     def __init__(
         self, access: Access, href: str, size: int, crs: str | None, stated: Frame | None
     ) -> None:
@@ -174,7 +180,7 @@ class _Other(BandFile):
         def opener(name: str, mode: str = "rb") -> AssetFile:
             if name != "asset":
                 raise FileNotFoundError(name)
-            return _Recording(self.access, self.href, self.size, faults)
+            return _ErrorKeepingFile(self.access, self.href, self.size, faults)
 
         head = opener("asset").read(2)  # Fetched before the lock is taken.
         driver = "GTiff" if head in (b"II", b"MM") else "JP2OpenJPEG"
@@ -193,8 +199,8 @@ class _Other(BandFile):
                     raise faults[0]
 
 
-class _Recording(AssetFile):
-    """An exception can't pass through GDAL, so it is kept for afterwards."""
+class _ErrorKeepingFile(AssetFile):
+    """A file that keeps its errors for later, because an exception can't pass through GDAL."""
 
     def __init__(self, access: Access, href: str, size: int, faults: list[Exception]) -> None:
         super().__init__(access, href, size)

@@ -1,4 +1,4 @@
-"""The few facts that are kept of each STAC item."""
+"""Read a STAC item into a `Scene`, which keeps only the facts that reading its files needs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,15 +16,19 @@ from xchm.imagery.sentinel2 import standard_name
 from xchm.imagery.stac.providers import mend_href
 from xchm.imagery.stac.search import resolve
 
-_FARTHEST = 1e8  # Metres from a CRS's origin.
+_FARTHEST = 1e8  # No place on Earth is this many metres from the origin of a CRS.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scene:
-    """``frames`` has the layers whose grid the item states. ``footprint`` is in degrees."""
+    """One STAC item, with the file of each layer.
+
+    ``frames`` has the grid of each layer for which the item states one. ``footprint`` is in
+    degrees.
+    """
 
     time: np.datetime64
-    record: ItemMetadata
+    metadata: ItemMetadata
     hrefs: Mapping[str, str]
     frames: Mapping[str, Frame]
     nodata: Mapping[str, float]
@@ -33,29 +37,31 @@ class Scene:
 
     @property
     def id(self) -> str:
-        return self.record.id
+        return self.metadata.id
 
     @property
     def frame(self) -> Frame:
-        """That of the finest layer."""
+        """Give the grid of the finest layer."""
         return min(self.frames.values(), key=lambda frame: frame.pixel_width)
 
     def only(self, layers: Sequence[str]) -> Scene:
+        """Give the scene with only these layers."""
         hrefs = {name: href for name, href in self.hrefs.items() if name in layers}
         frames = {name: frame for name, frame in self.frames.items() if name in layers}
         return replace(self, hrefs=hrefs, frames=frames or self.frames)
 
 
 def read_scene(item: Mapping[str, Any], base: str | None) -> Scene:
-    time, record = read_item(item)
+    """Read an item's dict. Relative addresses in it start from ``base``."""
+    time, metadata = read_item(item)
     try:
         properties, assets = item["properties"], _finest(item["assets"])
-        hrefs = {n: mend_href(resolve(a["href"], base), record.level) for n, a in assets.items()}
+        hrefs = {n: mend_href(resolve(a["href"], base), metadata.level) for n, a in assets.items()}
         frames = {name: _frame(properties, asset) for name, asset in assets.items()}
         nodata = {name: _nodata(asset) for name, asset in assets.items()}
         return Scene(
             time,
-            record,
+            metadata,
             hrefs,
             {name: frame for name, frame in frames.items() if frame},
             {name: value for name, value in nodata.items() if value},
@@ -65,18 +71,18 @@ def read_scene(item: Mapping[str, Any], base: str | None) -> Scene:
     except CubeError:
         raise
     except (AttributeError, LookupError, TypeError, ValueError, shapely.errors.ShapelyError) as e:
-        raise CubeError(f"Item {record.id} is not valid STAC ({e!r}). Mend it.") from None
+        raise CubeError(f"Item {metadata.id} is not valid STAC ({e!r}). Mend it.") from None
 
 
 def outlines(scenes: Sequence[Scene], crs: str) -> list[Any]:
-    """Each scene's whole raster, valid or not. A year of items has few distinct ones."""
+    """Give the outline of each scene's whole raster, with its empty parts, in this CRS."""
     frames = [scene.frame for scene in scenes]
     shapes = {f: Area(shapely.box(*f.bounds), f.crs, False).to(crs) for f in set(frames)}
     return [shapes[frame] for frame in frames]
 
 
 def _finest(assets: Mapping[str, Any]) -> dict[str, Any]:
-    """By key, since common names aren't unique: B08 and B8A can both be "nir"."""
+    """Give each layer's finest asset. Keys decide, as B08 and B8A may both be called "nir"."""
     named = sorted(
         (metres, name, key) for key in assets for name, metres in [standard_name(key)] if name
     )
@@ -95,7 +101,7 @@ def _frame(properties: Mapping[str, Any], asset: Mapping[str, Any]) -> Frame | N
     return _parse_frame(crs, (*transform,), (*shape,)) if crs and transform and shape else None
 
 
-@lru_cache(1024)  # A year's items share a few.
+@lru_cache(1024)  # The items of a year share a few grids.
 def _parse_frame(crs: str, transform: Sequence[float], shape: Sequence[int]) -> Frame | None:
     width, _, west, _, height, north = map(float, transform[:6])
     rows, columns = map(int, shape)
@@ -120,7 +126,7 @@ def _nodata(asset: Mapping[str, Any]) -> float:
 
 
 def _footprint(geometry: Any) -> Any:
-    """None where it can't be trusted: near the antimeridian, many run the wrong way round."""
+    """Give the footprint if it can be trusted. Near the antimeridian, many go the wrong way."""
     if not geometry:
         return None
     shape = shapely.geometry.shape(geometry)

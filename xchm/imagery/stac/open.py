@@ -1,4 +1,4 @@
-"""`open_stac`."""
+"""`open_stac`: search for Sentinel-2 items, and open them as a lazy cube."""
 
 from __future__ import annotations
 
@@ -51,44 +51,59 @@ def open_stac(
 ) -> xr.Dataset:
     """Search for Sentinel-2 items, and open them as a lazy prepared cube.
 
-    Items that lack a band, whose file is gone or whose offset can't be told are left out, with a
-    warning, and the cube and its maps record them. Over 5% of the items for one cause are refused.
+    An item is left out if it lacks a band, if one of its files is gone, or if its offset can't be
+    found. You get a warning, and the cube and its maps list such items. If over 5% of the items
+    are left out for one cause, the call fails, unless ``skip`` allows it.
 
     Parameters
     ----------
-    source
-        "earth-search", "planetary-computer" or "cdse"; the URL or path of an API, a catalogue
-        or a folder of items; items, as pystac objects or dicts; or SAFE products, zipped or not,
-        or a folder of them.
-    collection
-        By default "sentinel-2-l2a". Earth Search also has "c1-l2a" and "l1c", and "cdse" has "l1c".
-    bbox
-        West, south, east and north in degrees. West may exceed east across the antimeridian.
-    geometry
-        A vector file, a GeoDataFrame, or GeoJSON or a shapely geometry in degrees. Pixels
-        outside its polygons are missing, and are not read.
-    datetime
-        "2023", "2023-06" or "2023-04-15/2023-10-15", or a pair.
-    bands
-        By default every band, and SCL. ``predict`` reads only its model's.
-    crs, resolution
-        By default the items' own; across UTM zones, the zone of the area's centre.
-    chunks
-        The cube's chunk size, 1024 px by default. ``predict`` ignores it if the cube is unedited.
-    offset
-        0 or 1000, for the items whose metadata and pixels don't settle it.
-    level
-        "L1C" or "L2A", if the items don't say.
-    ids
-        Take only these of the items found: their ids, or a text file of them.
-    skip
-        Items to do without, however many they are: ids, "unreadable" (a band is not listed, or
-        a file is gone, refused or damaged) or "ambiguous" (their offset can't be told).
-    sign
-        A function from an href to a signed one, called for each request, on the workers.
-        Planetary Computer needs none.
-    storage_options
-        For fsspec, if the files are in an object store.
+    source : str, path, pystac object, dict or iterable of these
+        Name a provider: "earth-search", "planetary-computer" or "cdse". Or give the URL or path of
+        an API, a catalogue or a folder of items. You can also give the items themselves, as pystac
+        objects or dicts, or give SAFE products, zipped or not, or a folder of them.
+    collection : str, default None
+        This collection is searched. By default it is "sentinel-2-l2a". Earth Search also has
+        "c1-l2a" and "l1c", and "cdse" has "l1c".
+    bbox : sequence of float, default None
+        Give the west, south, east and north edges in degrees. Across the antimeridian, west is
+        greater than east. A provider needs ``bbox`` or ``geometry``.
+    geometry : str, path, GeoDataFrame, dict or shapely geometry, default None
+        Give the area as a vector file or a GeoDataFrame, or as GeoJSON or a shapely geometry in
+        degrees. Pixels outside its polygons are missing, and are not read.
+    datetime : str or pair of dates, default None
+        Give the period, such as "2023", "2023-06" or "2023-04-15/2023-10-15". A provider needs it.
+    bands : sequence of str, default None
+        The cube gets these bands. By default it gets every band, and SCL. ``predict`` reads only
+        the bands that its model uses.
+    crs : str, int or pyproj.CRS, default None
+        The cube gets this CRS, which must be in metres. By default it keeps the items' own. If
+        they lie in several UTM zones, it takes the zone of the area's centre.
+    resolution : float, default None
+        The pixels get this size in metres. By default they have the size of the finest band.
+    chunks : int, pair of int or dict, default None
+        The cube's Dask chunks get this size. By default they are 1024 px wide and high.
+        ``predict`` ignores the chunks if the cube is unedited.
+    offset : {0, 1000}, default None
+        This digital number is subtracted in the items whose metadata and pixels don't show it.
+    level : {"L1C", "L2A"}, default None
+        Give the product level if the items don't state it.
+    ids : iterable of str, str or path, default None
+        Only the items with these ids are kept. A single string or path names a text file of ids.
+    skip : str or iterable of str, default ()
+        These items are left out, however many they are. Give their ids, or "unreadable" (a band
+        is not listed, or a file is gone, refused or damaged), or "ambiguous" (the offset can't be
+        found).
+    sign : callable, default None
+        This function takes the address of a file and returns a signed address. The workers call
+        it for each request. Planetary Computer needs no such function.
+    storage_options : dict, default None
+        These options go to fsspec, if the files are in an object store.
+
+    Returns
+    -------
+    xarray.Dataset
+        The cube is like the result of `prepare`, with reflectance as (time, y, x). It is on Dask,
+        so its pixels are read only when they are needed.
 
     Examples
     --------
@@ -101,7 +116,7 @@ def open_stac(
     from xchm.imagery.stac.access import Access
     from xchm.imagery.stac.assemble import build_archive, check_extent
     from xchm.imagery.stac.search import Query, read_dates
-    from xchm.imagery.stac.selection import record, report, select
+    from xchm.imagery.stac.selection import list_causes, select, skipped_warning
 
     area, dates = read_area(bbox, geometry), read_dates(datetime)
     sizes = _chunk_sizes(chunks)
@@ -120,35 +135,33 @@ def open_stac(
     selection = select(query, source, bands, skip, offset)
     if not selection.used:
         raise _nothing_found(query, len(selection.skipped))
-    records = [scene.record for scene in selection.used]
-    named = isinstance(source, str | os.PathLike)
+    metadata = [scene.metadata for scene in selection.used]
     facts = {
-        "processing_level": infer_level(level, records, {}, selection.layers),
-        SIMULATED: int(any(record.simulated for record in records)),
-        "stac_source": named and public_name(source),
+        "processing_level": infer_level(level, metadata, {}, selection.layers),
+        SIMULATED: int(any(meta.simulated for meta in metadata)),
+        "stac_source": public_name(source) if isinstance(source, str | os.PathLike) else None,
         "stac_collection": collection,
         "stac_items": " ".join(scene.id for scene in selection.scenes),
         "skipped_items": " ".join(sorted(selection.skipped)),
-        "skipped_causes": record(selection.skipped),
+        "skipped_causes": list_causes(selection.skipped),
     }
     archive, acquisitions = build_archive(selection, query, crs, resolution)
     layers = {name: _lazy_layer(archive, name, sizes) for name in selection.layers}
     cube = prepared_dataset(layers, acquisitions, archive.frame.grid(), facts)
     _announce(cube, archive, len(selection.skipped))
-    if warning := report(selection.skipped, selection.count, skip):
+    if warning := skipped_warning(selection.skipped, selection.count, skip):
         warn(warning)
     return cube
 
 
 def _chunk_sizes(chunks: Any) -> tuple[int, ...]:
-    """Time, y and x; -1 is a whole axis, as in xarray."""
+    """Give the chunk sizes of time, y and x. As in xarray, -1 means the whole axis."""
     if isinstance(chunks, Mapping):
         given = dict(chunks)
     else:
         given = dict(zip("yx", chunks if isinstance(chunks, tuple) else [chunks] * 2, strict=False))
-    sizes = {"time": 1, "y": _CHUNK, "x": _CHUNK} | {
-        k: n for k, n in given.items() if n is not None
-    }
+    sizes = {"time": 1, "y": _CHUNK, "x": _CHUNK}
+    sizes |= {axis: size for axis, size in given.items() if size is not None}
     if len(sizes) > 3 or not all(
         isinstance(n, Integral) and (int(n) > 0 or n == -1) for n in sizes.values()
     ):
@@ -172,9 +185,10 @@ def _nothing_found(query: Query, skipped: int) -> CubeError:
     when = f" for {query.dates}" if any(query.dates) else ""
     besides = f", other than {skipped} skipped" if skipped else ""
     besides += "" if query.ids is None else f", of the {len(query.ids)} in ids="
+    gaps = _GAPS if query.collection == "sentinel-2-c1-l2a" else ""
     return CubeError(
         f"Found no Sentinel-2 items{where}{when}{besides}. Check collection=, datetime= and the "
-        "area, whose longitudes come first." + _GAPS * (query.collection == "sentinel-2-c1-l2a")
+        f"area, whose longitudes come first.{gaps}"
     )
 
 
@@ -195,9 +209,9 @@ def _lazy_layer(archive: Archive, name: str, chunks: tuple[int, ...]) -> xr.Vari
 
 def _announce(cube: xr.Dataset, archive: Archive, skipped: int) -> None:
     days, frame = cube["time"].values.astype("datetime64[D]"), archive.frame
-    summary = (
+    note = f" ({skipped} skipped)" if skipped else ""
+    notice(
         f"Found {len(days)} dates from {days[0]} to {days[-1]} in {len(archive.scenes):,} items"
-        f"{f' ({skipped} skipped)' * bool(skipped)}. The grid is {frame.shape[0]:,} by "
+        f"{note}. The grid is {frame.shape[0]:,} by "
         f"{frame.shape[1]:,} px of {frame.pixel_width:g} m in {frame.crs[:40]}."
     )
-    notice(summary)

@@ -1,4 +1,7 @@
-"""What is particular to each provider. docs/stac.md gives the sources."""
+"""Handle what differs between providers: addresses, credentials, and Copernicus's SAFE format.
+
+docs/stac.md gives the sources.
+"""
 
 import os
 import re
@@ -16,8 +19,8 @@ from xchm.core.files import open_file, public_name, zip_members
 from xchm.core.remote import TransferError, request
 from xchm.errors import AssetError, XchmError
 
-_METADATA = re.compile(r"MTD_MSIL(1C|2A)\.xml")
-_PROPERTIES = {
+_SAFE_METADATA = re.compile(r"MTD_MSIL(1C|2A)\.xml")
+_SAFE_PROPERTIES = {
     "datetime": "PRODUCT_START_TIME",
     "s2:product_type": "PRODUCT_TYPE",
     "s2:processing_baseline": "PROCESSING_BASELINE",
@@ -58,12 +61,13 @@ PROVIDERS = {
 
 
 def provider_name(source: object) -> str | None:
+    """Give the provider's key in `PROVIDERS`, or None if the source names no provider."""
     name = re.sub("[_ ]", "-", source.strip().lower()) if isinstance(source, str) else ""
     return name if name in PROVIDERS else _ALIASES.get(name)
 
 
 def preset_collection(name: str, collection: str | None, options: Mapping[str, Any]) -> str:
-    """The full name of a collection such as "c1-l2a"."""
+    """Check a provider's collection, and give its full name for a short one such as "c1-l2a"."""
     known = PROVIDERS[name].collections
     full = "sentinel-2-" + (collection or known[0]).lower().removeprefix("sentinel-2-")
     if full not in known:
@@ -75,6 +79,7 @@ def preset_collection(name: str, collection: str | None, options: Mapping[str, A
 
 
 def mend_href(href: str, level: str | None) -> str:
+    """Correct a file's address if it names the wrong bucket or holds an old token."""
     if level == "L1C" and href.startswith(_L2A_BUCKET):
         return _L1C_BUCKET + href.removeprefix(_L2A_BUCKET)  # Earth Search, before July 2023.
     # A token from the time of the search would expire during the run.
@@ -94,7 +99,7 @@ def connection_limit(href: str) -> int:
 
 
 def storage_for(href: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    """fsspec's options: the user's, over GDAL's variables, over what the bucket needs."""
+    """Give fsspec's options. The user's come first, then GDAL's variables, then our defaults."""
     if not href.startswith("s3://"):
         return dict(options)
     env = os.environ
@@ -107,14 +112,14 @@ def storage_for(href: str, options: Mapping[str, Any]) -> dict[str, Any]:
     if not stated and "endpoint_url" not in options.get("client_kwargs", {}):
         if endpoint := env.get("AWS_S3_ENDPOINT"):
             scheme = "http://" if env.get("AWS_HTTPS", "").upper() == "NO" else "https://"
-            found["endpoint_url"] = scheme * ("://" not in endpoint) + endpoint
+            found["endpoint_url"] = endpoint if "://" in endpoint else scheme + endpoint
         elif href.startswith(_CDSE_BUCKET):
             found |= {"endpoint_url": _CDSE_ENDPOINT, "client_kwargs": {"region_name": "default"}}
     return found | dict(options)
 
 
 def access_advice(href: str) -> str:
-    """What to do when a file is refused."""
+    """Say what the user can do when access to a file is refused."""
     if href.startswith((_L1C_BUCKET, _L2A_BUCKET)):
         return _PAYING
     if href.startswith(_CDSE_BUCKET):
@@ -125,7 +130,7 @@ def access_advice(href: str) -> str:
 
 
 def sign_planetary(href: str, refused: str | None, timeout: float) -> str:
-    """Add the container's token, renewed if it is about to expire or gave ``refused``."""
+    """Add Planetary Computer's token. It is renewed if it expires soon or was ``refused``."""
     parts = urlsplit(href)
     account, container = parts.netloc.split(".")[0], parts.path.split("/")[1]
     source = f"{os.environ.get('PC_SDK_SAS_URL', _TOKENS)}/{account}/{container}"
@@ -137,7 +142,7 @@ def sign_planetary(href: str, refused: str | None, timeout: float) -> str:
             try:
                 answer = request("GET", source, timeout, headers=headers).json()
             except TransferError as error:
-                if error.passing:
+                if error.transient:
                     raise
                 # Without its status, since the file itself is not gone.
                 raise TransferError(f"the token service answers {error}") from None
@@ -147,7 +152,8 @@ def sign_planetary(href: str, refused: str | None, timeout: float) -> str:
 
 
 def may_be_product(path: Path) -> bool:
-    return path.suffix.lower() in (".safe", ".zip") or bool(_METADATA.fullmatch(path.name))
+    """Say whether the name suggests a SAFE product."""
+    return path.suffix.lower() in (".safe", ".zip") or bool(_SAFE_METADATA.fullmatch(path.name))
 
 
 def safe_items(path: Path) -> Iterator[dict[str, Any]]:
@@ -159,30 +165,31 @@ def safe_items(path: Path) -> Iterator[dict[str, Any]]:
         else:
             names = [file.as_posix()]
         for name in names:
-            if _METADATA.fullmatch(PurePosixPath(name).name):
+            if _SAFE_METADATA.fullmatch(PurePosixPath(name).name):
                 found = True
-                yield _item(name)
+                yield _safe_item(name)
         if file.suffix.lower() == ".safe" and file.is_dir() and not any(file.rglob("MTD_MSIL*")):
-            raise _not_whole(file, "it has no MTD_MSIL1C.xml or MTD_MSIL2A.xml")
+            raise _incomplete_product(file, "it has no MTD_MSIL1C.xml or MTD_MSIL2A.xml")
     if not found and may_be_product(path):
-        raise _not_whole(path, "it has no MTD_MSIL1C.xml or MTD_MSIL2A.xml")
+        raise _incomplete_product(path, "it has no MTD_MSIL1C.xml or MTD_MSIL2A.xml")
 
 
 def _members(file: Path) -> list[str]:
     try:
         return zip_members(str(file))
     except BadZipFile as error:
-        raise _not_whole(file, error) from None
+        raise _incomplete_product(file, error) from None
 
 
-def _item(metadata: str) -> dict[str, Any]:
+def _safe_item(metadata: str) -> dict[str, Any]:
+    """Make a STAC item from the metadata file of a SAFE product."""
     folder = metadata.rpartition("/")[0]
     try:
         with open_file(metadata) as file:
             root = ElementTree.parse(file).getroot()
     except (OSError, BadZipFile, ElementTree.ParseError) as error:
-        raise _not_whole(folder, error) from None
-    properties = {key: root.findtext(f".//{{*}}{tag}") for key, tag in _PROPERTIES.items()}
+        raise _incomplete_product(folder, error) from None
+    properties = {key: root.findtext(f".//{{*}}{tag}") for key, tag in _SAFE_PROPERTIES.items()}
     if (datatake := root.find(".//{*}Datatake")) is not None:
         properties["s2:datatake_id"] = datatake.get("datatakeIdentifier")
     assets = {}
@@ -192,7 +199,7 @@ def _item(metadata: str) -> dict[str, Any]:
         if band and ".." not in relative:
             assets[band[1]] = {"href": f"{folder}/{relative}.jp2"}
     if not assets or not properties["datetime"]:
-        raise _not_whole(folder, "its metadata lists no time or no images")
+        raise _incomplete_product(folder, "its metadata lists no time or no images")
     name = root.findtext(".//{*}PRODUCT_URI") or PurePosixPath(folder).name
     return {
         "type": "Feature",
@@ -202,5 +209,5 @@ def _item(metadata: str) -> dict[str, Any]:
     }
 
 
-def _not_whole(place: object, cause: object) -> AssetError:
+def _incomplete_product(place: object, cause: object) -> AssetError:
     return AssetError(f"{place} is no whole SAFE product ({cause}). Download it again.")

@@ -1,4 +1,4 @@
-"""Look into the files where the items leave something open."""
+"""Check the files for what the items do not say: their grid, their condition and their offset."""
 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,8 +17,7 @@ from xchm.core.parallel import waiting_pool
 from xchm.core.remote import TransferError
 from xchm.core.windows import Window, shifted, window_shape
 from xchm.errors import AssetError, warn
-from xchm.imagery import radiometry
-from xchm.imagery.radiometry import Radiometry, unproven_steps
+from xchm.imagery.radiometry import Radiometry, dark_bands, sample_windows, unproven_steps
 from xchm.imagery.sentinel2 import BANDS
 from xchm.imagery.stac.access import Access, is_remote
 from xchm.imagery.stac.assets import OutageError, read_numbers, with_raster
@@ -32,7 +31,7 @@ _MOST_UNANSWERED = 3
 def with_frames(
     scenes: Sequence[Scene], access: Access
 ) -> tuple[list[Scene], dict[str, AssetError]]:
-    """Read the grid from the headers of items that don't state it, and give those that fail."""
+    """Read the grid from the files of items that don't state it. Also give the errors, by id."""
     faults = {}
 
     def complete(scene: Scene) -> Scene:
@@ -50,7 +49,7 @@ def with_frames(
 
     if all(scene.frames for scene in scenes):
         return list(scenes), {}
-    return _each(complete, scenes, scenes), faults
+    return _map_in_threads(complete, scenes, scenes), faults
 
 
 def gone_files(scenes: Sequence[Scene], access: Access) -> dict[str, list[str]]:
@@ -97,7 +96,7 @@ def unreadable(scenes: Sequence[Scene], access: Access) -> dict[str, AssetError]
             return error
         return None
 
-    faults = zip(scenes, _each(fault, scenes, scenes), strict=True)
+    faults = zip(scenes, _map_in_threads(fault, scenes, scenes), strict=True)
     return {scene.id: error for scene, error in faults if error}
 
 
@@ -108,45 +107,47 @@ def shows_dark_pixels(scene: Scene, access: Access) -> bool:
 
 
 def ambiguous(scenes: Sequence[Scene], steps: list[int], access: Access) -> list[int]:
-    """Those of ``steps`` whose pixels don't rule the offset out, anywhere in the item."""
+    """Give those of ``steps`` whose pixels don't rule the offset out, anywhere in the item."""
 
     def sample(turn: int, step: int) -> tuple[int, dict[str, np.ndarray]]:
         scene = scenes[step]
-        layers = radiometry.dark_bands([name for name in BANDS if name in scene.hrefs])
-        layers += ["SCL"] * ("SCL" in scene.hrefs)
+        layers = dark_bands([name for name in BANDS if name in scene.hrefs])
+        if "SCL" in scene.hrefs:
+            layers.append("SCL")
         return step, {
             layer: read_numbers(access, scene, layer, scene.frame, window)
-            for window in _windows(scene)[turn : turn + 1]
+            for window in _sample_windows_of(scene)[turn : turn + 1]
             for layer in layers
         }
 
     def samples(turn: int, wanted: list[int]) -> list[Any]:
-        return _each(partial(sample, turn), wanted, scenes)
+        return _map_in_threads(partial(sample, turn), wanted, scenes)
 
-    none = np.zeros(len(scenes))
+    zeros = np.zeros(len(scenes))
     return unproven_steps(
         [partial(samples, turn) for turn in range(9)],
-        Radiometry(1, none, none, {}),
+        Radiometry(1, zeros, zeros, {}),
         steps,
         np.array([scene.time for scene in scenes]),
-        [[scene.record] for scene in scenes],
+        [[scene.metadata] for scene in scenes],
     )
 
 
-def _windows(scene: Scene) -> list[Window]:
-    """Within the footprint's bounds, as a swath may cover only a corner of the file."""
+def _sample_windows_of(scene: Scene) -> list[Window]:
+    """Give windows within the footprint's bounds. A swath may cover only a corner of the file."""
     frame = scene.frame
     shape = shapely.box(*frame.bounds)
     if scene.footprint is not None:
         shape = shape.intersection(Area(scene.footprint, LONLAT, False).to(frame.crs)) or shape
     top, bottom, left, right = frame.extent(shape.bounds)
     whole = slice(top, bottom), slice(left, right)
-    return [shifted(part, whole) for part in radiometry.sample_windows(window_shape(whole))]
+    return [shifted(part, whole) for part in sample_windows(window_shape(whole))]
 
 
-def _each(
+def _map_in_threads(
     action: Callable[[Any], Any], inputs: Iterable[Any], scenes: Sequence[Scene]
 ) -> list[Any]:
+    """Apply ``action`` with as many threads as the scenes' providers allow."""
     limit = min((connection_limit(h) for s in scenes for h in s.hrefs.values()), default=1)
     with waiting_pool("screen", limit) as pool:
         return list(pool.map(action, inputs))

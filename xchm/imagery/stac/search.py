@@ -35,7 +35,7 @@ Found = tuple[Mapping[str, Any], str | None]
 
 @dataclass(frozen=True)
 class Query:
-    """Only an API filters by area and dates; what comes back is filtered again."""
+    """What to search for. Only an API filters by area and dates, so the caller filters again."""
 
     collection: str | None
     area: Area | None
@@ -44,6 +44,7 @@ class Query:
     access: Access
 
     def items(self, source: Any) -> Iterator[Found]:
+        """Give each item of the source once, with the address that its own links start from."""
         seen = set()
         for item, base in self._expand(source, None):
             key = str(item.get("collection") or ""), str(item.get("id"))
@@ -55,6 +56,7 @@ class Query:
                 yield item, base
 
     def _expand(self, source: Any, base: str | None) -> Iterator[Found]:
+        """Give the items of any kind of source that `open_stac` takes."""
         if isinstance(source, str | os.PathLike):
             yield from self._from_href(resolve(user_path(source), None))
         elif isinstance(source, Mapping):
@@ -109,7 +111,7 @@ class Query:
             raise XchmError(f"{public_name(base or 'The source')} is no STAC item or catalogue.")
 
     def _walk(self, root: Mapping[str, Any], base: str | None) -> Iterator[Found]:
-        """Breadth first, so that a level's files are fetched side by side."""
+        """Walk a static catalogue level by level, and fetch each level's files in parallel."""
         seen, level = {base}, _links(root, base, "child", "item")
         with waiting_pool("catalogue", _CATALOGUE_CONNECTIONS) as pool:
             while level := [href for href in dict.fromkeys(level) if href not in seen]:
@@ -150,7 +152,7 @@ class Query:
 
 
 class Dates(NamedTuple):
-    """Both ends count, in UTC. None is an open end."""
+    """A range of times in UTC, which includes both ends. None is an open end."""
 
     first: pd.Timestamp | None
     last: pd.Timestamp | None
@@ -163,7 +165,7 @@ class Dates(NamedTuple):
 
 
 def read_dates(datetime: Any) -> Dates:
-    """A year, a month or a day stands for all of it.
+    """Read the ``datetime`` argument. A year, a month or a day stands for all of it.
 
     >>> print(read_dates("2023-04/2023-09"))
     2023-04-01T00:00:00Z/2023-09-30T23:59:59.999999Z
@@ -194,7 +196,7 @@ def _period(end: Any, how: str) -> pd.Timestamp | None:
 
 
 def resolve(href: str, base: str | None) -> str:
-    """A URL or an absolute path. As in pystac, "/data/a.tif" is a file wherever its item is."""
+    """Give a URL or an absolute path. As in pystac, "/data/a.tif" is always a local file."""
     if href.startswith("file:"):
         return url2pathname(urlsplit(href).path)
     if is_remote(href) or split_member(href):
@@ -238,15 +240,16 @@ def _check_count(count: int) -> None:
 
 
 def _connect(api: str | Client, access: Access) -> Client:
-    """A user's own client keeps its headers and signing."""
+    """Open an API. A user's own client is used as it is, to keep its headers and signing."""
     if isinstance(api, Client):
         return api
-    client = Client.open(api, stac_io=_PatientIO(access))
+    client = Client.open(api, stac_io=_RetryingIO(access))
     client.add_conforms_to("ITEM_SEARCH")  # It has the link, whatever it declares.
     return client
 
 
 def _sentinel_collection(client: Client) -> str | None:
+    """Choose the API's collection when the user named none."""
     with warnings.catch_warnings(action="ignore"):  # It warns of an API without the listing.
         try:
             names = [found.id for found in client.get_collections()]
@@ -259,7 +262,9 @@ def _sentinel_collection(client: Client) -> str | None:
     return next(iter(names), None)
 
 
-class _PatientIO(StacApiIO):
+class _RetryingIO(StacApiIO):
+    """A connection for pystac-client that uses our retries and rate limits."""
+
     def __init__(self, access: Access) -> None:
         super().__init__()
         self._access = access

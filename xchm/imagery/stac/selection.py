@@ -20,14 +20,14 @@ from xchm.imagery.stac.items import Scene, outlines, read_scene
 from xchm.imagery.stac.search import Query
 
 UNREADABLE, AMBIGUOUS = "unreadable", "ambiguous"
-# Shares of a search's items. More points to a fault in the search, not to ordinary blemishes.
+# These shares of the items may be left out. More suggests a fault in the search itself.
 MOST_OF_ONE_CAUSE, MOST_IN_ALL = 0.05, 0.1
 
-type Blemishes = Mapping[str, ItemFault]  # By the item's id.
+type ItemFaults = Mapping[str, ItemFault]  # By the item's id.
 
 
 class Cause(NamedTuple):
-    """Why an item is left out. ``keyword`` is the value of ``skip=`` that accepts any number."""
+    """A reason to leave an item out. With ``skip=keyword``, any number of items may have it."""
 
     text: str
     keyword: str
@@ -42,16 +42,19 @@ NAMED = Cause("named in skip=", "")
 
 
 class ItemFault(NamedTuple):
+    """Why one item is left out. ``detail`` names the layers concerned."""
+
     cause: Cause
     detail: str = ""
 
 
 @dataclass(eq=False)
 class Selection:
-    """Items that are left out stay in ``scenes``, so that they change no date's rank.
+    """The items and layers that a search keeps.
 
-    ``count`` includes those without a known grid, which can't stay. ``offsets`` and ``presumed``
-    are as in `Archive`, by the items' ids.
+    Skipped items stay in ``scenes``, so that they change the rank of no date. Items without a known
+    grid can't stay, but ``count`` includes them. ``offsets`` and ``presumed`` are as in `Archive`,
+    by the items' ids.
     """
 
     scenes: list[Scene]
@@ -73,9 +76,9 @@ def select(query: Query, source: Any, bands: Any, skip: set[str], offset: int | 
     scenes = _search(query, source)
     layers = choose_layers([scene for scene in scenes if scene.id not in skip], bands)
     scenes, faults = screening.with_frames([scene.only(layers) for scene in scenes], query.access)
-    unplaced = [scene for scene in scenes if not scene.frames]
+    without_grid = [scene for scene in scenes if not scene.frames]
     scenes = within([scene for scene in scenes if scene.frames], query.area)
-    every = scenes + unplaced
+    every = scenes + without_grid
     selection = Selection(scenes, layers, len(every), {})
     for scene in every:
         if scene.id in skip:
@@ -83,19 +86,20 @@ def select(query: Query, source: Any, bands: Any, skip: set[str], offset: int | 
         elif lacking := [name for name in layers if name not in scene.hrefs]:
             selection.skipped[scene.id] = ItemFault(LACKS_BAND, " ".join(lacking))
     _check_files(selection, every, faults, query.access, skip)
-    _settle_offsets(selection, query.access, offset)
+    _infer_offsets(selection, query.access, offset)
     if selection.skipped and are_too_many(selection.skipped, selection.count, skip):
-        raise refusal(selection.skipped, selection.count, skip)
+        raise too_many_error(selection.skipped, selection.count, skip)
     return selection
 
 
 def _search(query: Query, source: Any) -> list[Scene]:
+    """Give the Sentinel-2 scenes of the query's dates and area, in order of time."""
     found = (read_scene(item, base) for item, base in query.items(source))
     scenes: list[Scene] = []
     others: list[Scene] = []
     for scene in found:
         if query.dates.holds(scene.time) and touches_footprint(scene, query.area):
-            is_sentinel = scene.record.level or scene.hrefs.keys() & BANDS.keys()
+            is_sentinel = scene.metadata.level or scene.hrefs.keys() & BANDS.keys()
             (scenes if is_sentinel else others).append(scene)
     if scenes and others:
         warn(
@@ -106,6 +110,7 @@ def _search(query: Query, source: Any) -> list[Scene]:
 
 
 def touches_footprint(scene: Scene, area: Area | None) -> bool:
+    """Say whether the area meets the scene's footprint. Without either, the answer is yes."""
     if area is None or scene.footprint is None:
         return True
     footprint = scene.footprint
@@ -116,7 +121,7 @@ def touches_footprint(scene: Scene, area: Area | None) -> bool:
 
 
 def within(scenes: Sequence[Scene], area: Area | None) -> list[Scene]:
-    """By the rasters' own extents, which are right where footprints aren't."""
+    """Keep the scenes whose raster meets the area. This is right even where a footprint is not."""
     if area is None:
         return list(scenes)
     shapes = outlines(scenes, LONLAT)
@@ -165,7 +170,7 @@ def _check_files(
     access: Access,
     skip: set[str],
 ) -> None:
-    """``faults`` are those that were met while the items' grids were read."""
+    """Skip the items with bad files. ``faults`` are the errors from reading the items' grids."""
     skipped, count = selection.skipped, selection.count
     scenes = [scene for scene in scenes if scene.id not in skipped]
     if UNREADABLE in skip:
@@ -187,13 +192,13 @@ def _check_files(
             raise faults[scene.id]
 
 
-def _settle_offsets(selection: Selection, access: Access, stated: int | None) -> None:
-    """Take each item's from its metadata, else its date, else its pixels, else the user."""
+def _infer_offsets(selection: Selection, access: Access, stated: int | None) -> None:
+    """Take each item's offset from its metadata, else its date, its pixels, or the user."""
     unknown = []
     for step, scene in enumerate(selection.scenes):
-        offset = scene.record.offset
+        offset = scene.metadata.offset
         if offset is None and stated is None:
-            offset = scene.record.usual_offset(scene.time)
+            offset = scene.metadata.usual_offset(scene.time)
             if offset:
                 selection.presumed.add(scene.id)
         selection.offsets[scene.id] = offset or 0
@@ -214,14 +219,15 @@ def may_leave_out(count: int, items: int) -> bool:
     return count <= (math.ceil(round(share, 6)) if share >= 1 else 0)
 
 
-def are_too_many(item_faults: Blemishes, items: int, skip: Collection[str]) -> bool:
-    counts = [len(names) for names in _by_cause(_unasked(item_faults, skip)).values()]
+def are_too_many(skipped: ItemFaults, items: int, skip: Collection[str]) -> bool:
+    """Say whether more items are left out than is allowed without ``skip=``."""
+    counts = [len(names) for names in _by_cause(_unasked(skipped, skip)).values()]
     return not may_leave_out(max(counts, default=0), items) or sum(counts) >= MOST_IN_ALL * items
 
 
-def refusal(item_faults: Blemishes, items: int, skip: Collection[str]) -> CubeError:
-    """Name every cause, with all the fixes."""
-    unasked = _unasked(item_faults, skip)
+def too_many_error(skipped: ItemFaults, items: int, skip: Collection[str]) -> CubeError:
+    """Make the error that names every cause, with all the fixes."""
+    unasked = _unasked(skipped, skip)
     causes = _by_cause(unasked)
     keywords = sorted({cause.keyword for cause in causes} | {UNREADABLE, AMBIGUOUS} & set(skip))
     lines = [
@@ -235,21 +241,23 @@ def refusal(item_faults: Blemishes, items: int, skip: Collection[str]) -> CubeEr
     return (AssetError if FILE_GONE in causes else CubeError)("\n".join(lines))
 
 
-def report(item_faults: Blemishes, items: int, skip: Collection[str]) -> str:
+def skipped_warning(skipped: ItemFaults, items: int, skip: Collection[str]) -> str:
     """Say what was left out without being asked for. The text is empty if nothing was."""
-    unasked = _unasked(item_faults, skip)
+    unasked = _unasked(skipped, skip)
     causes = "; ".join(_describe(*pair, items, 3) for pair in _by_cause(unasked).items())
-    return causes and (
+    if not causes:
+        return ""
+    return (
         f"{len(unasked)} of {items} items are left out, and the next best pass fills their place "
         f"({causes}). The attribute skipped_causes lists them all."
     )
 
 
-def record(item_faults: Blemishes) -> str:
+def list_causes(skipped: ItemFaults) -> str:
     """List every item under its cause, for the attribute ``skipped_causes``."""
     return "; ".join(
         f"{cause.text}: {', '.join(f'{n} ({d})' if d else n for n, d in group.items())}"
-        for cause, group in _by_cause(item_faults).items()
+        for cause, group in _by_cause(skipped).items()
     )
 
 
@@ -262,17 +270,18 @@ def _describe(cause: Cause, group: dict[str, str], items: int, most: int) -> str
     return f"in {share}, {cause.text}: {list_some(names, most)}"
 
 
-def _unasked(item_faults: Blemishes, skip: Collection[str]) -> Blemishes:
+def _unasked(skipped: ItemFaults, skip: Collection[str]) -> ItemFaults:
+    """Keep the faults that ``skip=`` does not cover."""
     return {
         name: fault
-        for name, fault in item_faults.items()
+        for name, fault in skipped.items()
         if name not in skip and fault.cause.keyword not in skip
     }
 
 
-def _by_cause(item_faults: Blemishes) -> dict[Cause, dict[str, str]]:
+def _by_cause(skipped: ItemFaults) -> dict[Cause, dict[str, str]]:
     """Give each cause's items, with their details."""
     groups: dict[Cause, dict[str, str]] = defaultdict(dict)
-    for name, (cause, detail) in sorted(item_faults.items()):
+    for name, (cause, detail) in sorted(skipped.items()):
         groups[cause][name] = detail
     return groups
