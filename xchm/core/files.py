@@ -145,9 +145,8 @@ def is_taken(path: Path) -> bool:
 
 def temporary_folder(purpose: str) -> AbstractContextManager[Path]:
     """Make a folder in the system's temporary folder, and delete it when the block ends."""
-    return temporary_folder_in(
-        Path(gettempdir()), f"xchm-{purpose}-", "point TMPDIR at another disk"
-    )
+    fix = "point TMPDIR at another disk"
+    return temporary_folder_in(Path(gettempdir()), f"xchm-{purpose}-", fix)
 
 
 @contextmanager

@@ -1,7 +1,5 @@
 """Find the grid and the CRS of an xarray object, whichever library loaded it."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
@@ -19,6 +17,8 @@ if TYPE_CHECKING:
 
 
 _AXES = {"x": ("x", "lon", "longitude", "easting"), "y": ("y", "lat", "latitude", "northing")}
+# A bare 0 or NaN is the value of a grid mapping, not an EPSG code.
+_NOT_A_CRS = "None", "", "0", "1", "nan", "0.0"
 _CRS_ATTRIBUTES = (
     *("crs", "proj:code", "proj:epsg", "proj:wkt2", "epsg", "EPSG", "CRS", "crs_wkt"),
     *("spatial_ref", "horizontal_CRS_code"),
@@ -118,7 +118,7 @@ def _crs_of(raster: xr.Dataset | xr.DataArray) -> CRS | None:
     from pyproj import CRS
     from pyproj.exceptions import CRSError
 
-    parts = _parts(raster)
+    parts = with_variables(raster)
     try:
         # A grid mapping comes first: reprojection leaves the other hints stale.
         if (mapping := _grid_mapping(raster)) is not None:
@@ -127,10 +127,7 @@ def _crs_of(raster: xr.Dataset | xr.DataArray) -> CRS | None:
         for name in _CRS_ATTRIBUTES:
             hints += [part.attrs.get(name) for part in parts]
             hints += [raster.coords[name].item()] if _is_scalar(raster, name) else []
-        # A bare 0 or NaN is the value of a grid mapping, not an EPSG code.
-        stated = next(
-            (h for h in hints if str(h) not in ("None", "", "0", "1", "nan", "0.0")), None
-        )
+        stated = next((hint for hint in hints if str(hint) not in _NOT_A_CRS), None)
         if isinstance(stated, Real):
             stated = int(float(stated))
         return None if stated is None else named_crs(CRS.from_user_input(stated))
@@ -138,7 +135,8 @@ def _crs_of(raster: xr.Dataset | xr.DataArray) -> CRS | None:
         raise ValueError(f"has a CRS that can't be read ({error}). Use .rio.write_crs().") from None
 
 
-def _parts(raster: xr.Dataset | xr.DataArray) -> list[Any]:
+def with_variables(raster: xr.Dataset | xr.DataArray) -> list[Any]:
+    """List a raster and, if it is a Dataset, its variables. Any of them may hold metadata."""
     return [raster, *raster.data_vars.values()] if isinstance(raster, xr.Dataset) else [raster]
 
 
@@ -148,7 +146,7 @@ def _is_scalar(raster: xr.Dataset | xr.DataArray, name: str) -> bool:
 
 def _grid_mapping(raster: xr.Dataset | xr.DataArray) -> dict[str, Any] | None:
     variables = raster.variables if isinstance(raster, xr.Dataset) else raster.coords
-    named = ((part.attrs | part.encoding).get("grid_mapping") for part in _parts(raster))
+    named = ((part.attrs | part.encoding).get("grid_mapping") for part in with_variables(raster))
     for name in chain(named, ("spatial_ref", "crs")):
         attrs = variables[name].attrs if name in variables else {}
         if attrs.keys() & {"crs_wkt", "spatial_ref", "grid_mapping_name"}:
@@ -158,7 +156,7 @@ def _grid_mapping(raster: xr.Dataset | xr.DataArray) -> dict[str, Any] | None:
 
 def _loader_transform(raster: xr.Dataset | xr.DataArray) -> tuple[float, ...] | None:
     """Read stackstac's transform. After slicing it is stale, but still shows the pixel edges."""
-    for part in _parts(raster):
+    for part in with_variables(raster):
         transform = part.attrs.get("transform")
         if transform is not None and not isinstance(transform, str):
             return tuple(transform)

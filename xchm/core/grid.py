@@ -4,8 +4,6 @@
 few numbers. odc-geo's GeoBox is not used, because importing it also imports Dask and pyproj.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple

@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 import numpy as np
 import xarray as xr
 
+from xchm.core.georeference import with_variables
 from xchm.core.grid import Grid
 from xchm.core.windows import TILE, Window
 
@@ -83,7 +84,7 @@ def file_mask(raster: xr.DataArray | xr.Dataset, grid: Grid) -> FileMask | None:
     import rasterio
     from rasterio.enums import ColorInterp, MaskFlags
 
-    parts = [raster, *raster.data_vars.values()] if isinstance(raster, xr.Dataset) else [raster]
+    parts = with_variables(raster)
     source = next((str(p.encoding["source"]) for p in parts if "source" in p.encoding), "")
     if not source or source.lower().endswith((".nc", ".zarr")):
         return None

@@ -1,7 +1,5 @@
 """Send requests at a safe pace, repeat those that fail, and keep secrets out of logs."""
 
-from __future__ import annotations
-
 import logging
 import os
 import random
@@ -27,16 +25,8 @@ _NOTICEABLE_WAIT = 15.0
 _THROTTLING = {429, 503, 504}
 _TRANSIENT_STATUSES = _THROTTLING | {408, 425, 500, 502, 520, 521, 522, 523, 524}
 _EXPLAINED = {400, 422}  # The body of these says what was wrong with the request.
-_PERMANENT_ERRORS = (
-    FileNotFoundError,
-    FileExistsError,
-    IsADirectoryError,
-    NotADirectoryError,
-    PermissionError,
-    ImportError,
-    TypeError,
-    ValueError,
-)
+_PATH_ERRORS = FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError
+_PERMANENT_ERRORS = (*_PATH_ERRORS, PermissionError, ImportError, TypeError, ValueError)
 COPERNICUS = "dataspace.copernicus.eu"
 _COPERNICUS_INTERVAL = 60 / 1800  # It allows 2,000 requests a minute.
 _local = threading.local()
@@ -48,7 +38,7 @@ _LOGGERS_WITH_SECRETS = (
     "botocore.parsers aiobotocore.endpoint aiobotocore.hooks aiobotocore.parsers"
 )
 _SHORTEST_SECRET = 6  # Shorter values, such as the r of sp=r, occur in any text.
-_suppressed: ContextVar[bool] = ContextVar("hushed", default=False)
+_suppressed: ContextVar[bool] = ContextVar("suppressed", default=False)
 _secrets: frozenset[str] = frozenset()
 _registering = threading.Lock()
 

@@ -1,7 +1,5 @@
 """Windows of rows and columns: tiles, their margins, and the chunks under them."""
 
-from __future__ import annotations
-
 import numpy as np
 
 Window = tuple[slice, slice]

@@ -116,16 +116,11 @@ def merge_acquisitions(
 
     acquisitions = []
     for steps in groups:
-        covers = [
-            meta.cloud_cover
-            for i in steps
-            for meta in metadata[i]
-            if not np.isnan(meta.cloud_cover)
-        ]
+        covers = [meta.cloud_cover for i in steps for meta in metadata[i]]
+        covers = [cover for cover in covers if not np.isnan(cover)]
         order = tuple(sorted(steps, key=newness, reverse=True))
-        acquisitions.append(
-            Acquisition(times[steps[0]], order, float(np.mean(covers)) if covers else np.nan)
-        )
+        cover = float(np.mean(covers)) if covers else np.nan
+        acquisitions.append(Acquisition(times[steps[0]], order, cover))
     return sorted(acquisitions, key=lambda found: found.time)
 
 
@@ -141,7 +136,11 @@ def metadata_from_cube(band: xr.DataArray, attrs: Mapping[str, Any]) -> list[lis
 
 def metadata_from_items(band: xr.DataArray, items: Any) -> list[list[ItemMetadata]]:
     """Find the items of each time step: by id if the cube has ids, else by time."""
-    parsed = [read_item(item) for item in _each_item(items)]
+    if isinstance(items, Mapping):
+        items = items.get("features", [items])
+    elif isinstance(items, str) or not isinstance(items, Iterable):
+        items = [items]
+    parsed = [read_item(item) for item in items]
     times = band["time"].values
     if ids := _read_coords(band, "id").get("id"):
         by_id = {meta.id: [meta] for _, meta in parsed}
@@ -243,12 +242,6 @@ def _parse_properties(
     )
 
 
-def _each_item(items: Any) -> Iterable[Any]:
-    if isinstance(items, Mapping):
-        return items.get("features", [items])
-    return items if isinstance(items, Iterable) and not isinstance(items, str) else [items]
-
-
 def _is_given(value: Any) -> bool:
     return value is not None and str(value) not in ("", "nan", "None")
 
@@ -261,12 +254,8 @@ def _is_true(value: Any) -> bool:
 def _read_coords(band: xr.DataArray, *names: str) -> dict[str, list[Any]]:
     """Give one value for each time step. stackstac keeps only one if all items agree."""
     found = {name: band.coords[name].variable for name in names if name in band.coords}
-    values = _load_coords({name: v for name, v in found.items() if set(v.dims) <= {"time"}})
-    return {name: np.broadcast_to(v, band.sizes["time"]).tolist() for name, v in values.items()}
-
-
-def _load_coords(coords: Mapping[str, xr.Variable]) -> dict[str, np.ndarray]:
-    """Load coordinates that ``.chunk()`` made lazy. They are tiny, so no threads are started."""
+    found = {name: v for name, v in found.items() if set(v.dims) <= {"time"}}
+    # .chunk() makes coordinates lazy too. They are tiny, so no threads are started for them.
     options = {} if on_cluster() else {"scheduler": "synchronous"}
-    loaded = xr.Dataset(coords).compute(**options)
-    return {name: loaded.variables[name].values for name in coords}
+    loaded, steps = xr.Dataset(found).compute(**options).variables, band.sizes["time"]
+    return {name: np.broadcast_to(loaded[name].values, steps).tolist() for name in found}

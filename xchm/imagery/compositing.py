@@ -20,7 +20,6 @@ _BRIGHTEST = np.float32(np.iinfo(np.int16).max)
 _CLOSED = 255  # Replaces the count of bands where a pixel is complete, or is not wanted.
 _DECODED = 1, 0, np.nan, 0, 0  # The `Radiometry.terms` that change nothing.
 _KERNEL_DTYPES = tuple(map(np.dtype, ("uint16", "int16", "float32", "float64")))
-
 _MASK = types.uint8[:, ::1]
 
 
@@ -40,18 +39,16 @@ def fill_slot(
     """
     counts = np.full(filled.shape[1:], np.where(wanted, np.uint8(0), np.uint8(_CLOSED)))
     nonzero, gaps = np.zeros_like(counts), int(np.count_nonzero(counts == 0))
+    close = _compiled(_close_complete_pixels, _strided_array(np.int16, 3), _MASK, _MASK)
     for steps in acquisitions:
         valid = gaps
         for i, band in enumerate(bands):
             expected, valid = valid, 0
             for step in steps:
                 if valid < expected:
-                    valid += _add_band(
-                        read(band, step), radiometry, band, step, filled[i], counts, nonzero, i
-                    )
-        gaps = _compiled(_close_complete_pixels, _strided_array(np.int16, 3), _MASK, _MASK)(
-            filled, counts, nonzero
-        )
+                    state = filled[i], counts, nonzero, i
+                    valid += _add_band(read(band, step), radiometry, band, step, *state)
+        gaps = close(filled, counts, nonzero)
     return filled
 
 
@@ -64,9 +61,8 @@ def _add_band(
     # float32 is exact where nothing is scaled, and twice as many values fit in a SIMD vector.
     if terms[0] == 1 and (usable.itemsize == 2 or (usable.itemsize == 4 and not radiometry)):
         terms = terms.astype(np.float32)
-    added, suspect = _add_band_for(usable.dtype, terms.dtype)(
-        usable, terms, bool(radiometry), *state
-    )
+    add = _add_band_for(usable.dtype, terms.dtype)
+    added, suspect = add(usable, terms, bool(radiometry), *state)
     if suspect and radiometry:
         radiometry.decode(values, band, step)  # It refuses values that can't be right.
     return added
@@ -146,9 +142,8 @@ def _close_complete_pixels(filled: np.ndarray, counts: np.ndarray, nonzero: np.n
 def _add_band_for(values: np.dtype, terms: np.dtype) -> Callable[..., Any]:
     """Give `_add_band_kernel` compiled for these two dtypes."""
     given = _strided_array(values, 2, readonly=True), from_dtype(terms)[::1], types.boolean
-    return _compiled(
-        _add_band_kernel, *given, _strided_array(np.int16, 2), _MASK, _MASK, types.uint8
-    )
+    state = _strided_array(np.int16, 2), _MASK, _MASK, types.uint8
+    return _compiled(_add_band_kernel, *given, *state)
 
 
 @cache

@@ -24,14 +24,8 @@ from xchm.imagery.sentinel2 import BANDS, find_layers, looks_like_landsat
 
 # A scalar coordinate that marks a prepared cube: it outlives operations that drop attributes.
 MARK = "xchm_prepared"
-_PROVENANCE = (
-    "stac_source",
-    "stac_collection",
-    "stac_items",
-    "skipped_items",
-    "skipped_causes",
-    LANDSCAPE,
-)
+_SEARCH_FACTS = "stac_source", "stac_collection", "stac_items", "skipped_items", "skipped_causes"
+_PROVENANCE = (*_SEARCH_FACTS, LANDSCAPE)
 _LEVELS = ("L1C", "L2A")
 
 
@@ -91,11 +85,8 @@ def inspect_cube(
     if MARK in data.coords:
         origin = "prepared"
     times = first["time"].values
-    known = {
-        **attrs,
-        "stac_items": " ".join(meta.id for meta in all_metadata if meta.id)
-        or attrs.get("stac_items"),
-    }
+    ids = " ".join(meta.id for meta in all_metadata if meta.id)
+    known = attrs | {"stac_items": ids or attrs.get("stac_items")}
     return Cube(
         layers=layers,
         radiometry=infer_radiometry(layers, times, metadata, offset, origin),

@@ -3,8 +3,6 @@
 Any operation on a Dask array changes its name, so an unchanged name proves that nothing was edited.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any

@@ -12,7 +12,6 @@ from xchm.core.validation import SIMULATED
 from xchm.imagery.acquisitions import Acquisition
 from xchm.imagery.cube import MARK, Cube, inspect_cube
 from xchm.imagery.origins import stac_layer
-from xchm.imagery.radiometry import Radiometry, mosaic, reflectance
 from xchm.imagery.sentinel2 import BANDS
 
 _STANDARD_NAMES = {
@@ -96,38 +95,21 @@ def prepared_dataset(
 
 def _prepared_layer(cube: Cube, name: str) -> xr.Variable:
     layer = cube.layers[name]
-    already_merged = [found.steps for found in cube.acquisitions] == [
-        (i,) for i in range(len(layer))
-    ]
+    groups = [list(found.steps) for found in cube.acquisitions]
+    already_merged = groups == [[i] for i in range(len(layer))]
     if already_merged and stac_layer(layer) and not cube.radiometry.offset.any():
         return layer
+    return xr.Variable(layer.dims, _mosaic_layer(cube, name, groups), layer.attrs)
+
+
+def _mosaic_layer(cube: Cube, name: str, groups: list[list[int]]) -> Any:
+    """Mosaic each group of time steps. A layer on Dask stays lazy."""
     if name in BANDS:
-        merge = partial(_merge_band, cube.radiometry, name)
-        values = _by_acquisition(name, merge, [layer], cube, np.dtype(np.float32))
+        merge = partial(cube.radiometry.mosaic_band, name)
+        layers, dtype = [cube.layers[name]], np.dtype(np.float32)
     else:
         merge = partial(cube.radiometry.mosaic_clouds, cube.bands[0])
-        values = _by_acquisition(
-            name, merge, [layer, cube.layers[cube.bands[0]]], cube, layer.dtype
-        )
-    return xr.Variable(layer.dims, values, layer.attrs)
-
-
-def _merge_band(
-    radiometry: Radiometry, band: str, steps: Sequence[int], values: np.ndarray
-) -> np.ndarray:
-    pairs = zip(steps, values, strict=True)
-    return reflectance(mosaic(radiometry.decode(layer, band, step) for step, layer in pairs))
-
-
-def _by_acquisition(
-    name: str,
-    merge: Callable[..., np.ndarray],
-    layers: list[xr.Variable],
-    cube: Cube,
-    dtype: np.dtype,
-) -> Any:
-    """Apply ``merge`` to the time steps of each acquisition. Layers on Dask stay lazy."""
-    groups = [list(found.steps) for found in cube.acquisitions]
+        layers, dtype = [cube.layers[name], cube.layers[cube.bands[0]]], cube.layers[name].dtype
     if layers[0].chunks is None:
         result = np.empty((len(groups), *cube.grid.shape), dtype)
         for i, steps in enumerate(groups):

@@ -20,11 +20,9 @@ REFLECTANCE_LIMIT = 10  # No reflectance is this high, and no image's digital nu
 _LOWEST, _SATURATED, _INFINITY = np.array([-999.5, 65_535, np.inf], np.float32)
 _DARKEST_MEDIAN = -400
 _WIDE_AREA = 1000  # In pixels.
-
 _SAMPLE_SIDE = 128
 # These bands are dark over vegetation or water, and seldom negative.
 _DARK_FIRST = ("B10", "B04", "B11", "B12", "B03")
-
 _DARK = 800  # With the offset, this would be a reflectance of -0.02.
 _OFFSET_INTRODUCED = np.datetime64("2022-01-25")
 _CLOUD_OR_SNOW = (8, 9, 10, 11)
@@ -85,6 +83,11 @@ class Radiometry:
             numbers -= offset
         self._check(numbers, band, step)
         return numbers
+
+    def mosaic_band(self, band: str, steps: Sequence[int], images: np.ndarray) -> np.ndarray:
+        """Mosaic the images of one acquisition, and give their reflectance."""
+        pairs = zip(steps, images, strict=True)
+        return reflectance(mosaic(self.decode(image, band, step) for step, image in pairs))
 
     def mosaic_clouds(
         self, band: str, steps: Sequence[int], clouds: Any, guides: Iterable[np.ndarray]
@@ -170,14 +173,13 @@ def infer_radiometry(
     stated = None if offset is None else _stated_offsets(offset, len(times))
     zeros = np.zeros(len(times))
     radiometry = Radiometry(1, zeros, zeros, _nodata(bands))
-    band = dark_bands(list(bands))[0]
+    dark = {name: bands[name] for name in dark_bands(list(bands))}
+    band, darkest = next(iter(dark.items()))
     sample = np.empty(0)
-    if bands[band].dtype.kind == "f":
-        trusted = origin == "prepared" and stated is None and bands[band].chunks is not None
+    if darkest.dtype.kind == "f":
+        trusted = origin == "prepared" and stated is None and darkest.chunks is not None
         if not trusted:
-            sample = _first_values(
-                bands[band], radiometry.nodata.get(band), _clearest_first(metadata)
-            )
+            sample = _first_values(darkest, radiometry.nodata.get(band), _clearest_first(metadata))
         is_reflectance = origin is not None
         if sample.size:
             is_reflectance = bool(np.median(np.abs(sample)) < REFLECTANCE_LIMIT)
@@ -200,11 +202,19 @@ def infer_radiometry(
         offsets[~rescaled & (offsets == OFFSET)] = usual[~rescaled] = np.nan
     radiometry = replace(radiometry, offset=np.nan_to_num(offsets))
     if radiometry.undo.any() and not _as_stackstac_left_them(sample):
-        _confirm_scaling(layers, radiometry, metadata)
+        _confirm_scaling(dark, radiometry, metadata)
     if unknown := np.flatnonzero(np.isnan(offsets)).tolist():
-        unproven = _unproven_in_layers(layers, radiometry, unknown, times, metadata)
+        sampled = dark | {name: layers[name] for name in layers if name == "SCL"}
+        rounds = [partial(read_sample, sampled, window=w) for w in sample_windows(darkest.shape)]
+        unproven = unproven_steps(rounds, radiometry, unknown, times, metadata)
         if undecided := [step for step in unproven if usual[step] != OFFSET]:
-            raise _unknown_offset_error(undecided, times)
+            dates = ", ".join(str(times[step])[:10] for step in undecided[:4])
+            raise CubeError(
+                f"Can't tell whether the pixels carry Sentinel-2's +{OFFSET} offset at "
+                f"{len(undecided)} of {len(times)} time steps ({dates}): they show nothing dark. "
+                "Call .chm.prepare(items=...) with the cube's STAC items, or "
+                f".chm.prepare(offset=...) with 0, {OFFSET} or one of those a time step."
+            )
         radiometry.offset[unproven] = OFFSET
     return radiometry
 
@@ -261,9 +271,9 @@ def _as_stackstac_left_them(values: np.ndarray) -> bool:
     return bool(((values == (numbers + OFFSET) * 1e-4 - 0.1) | (values == numbers * 1e-4)).all())
 
 
-def _confirm_scaling(layers: Layers, radiometry: Radiometry, metadata: StepMetadata) -> None:
+def _confirm_scaling(dark: Layers, radiometry: Radiometry, metadata: StepMetadata) -> None:
     """Accept edited values only if they come out as dark as real ground."""
-    dark, steps = _dark_layers(layers), [i for i in _clearest_first(metadata) if radiometry.undo[i]]
+    steps = [i for i in _clearest_first(metadata) if radiometry.undo[i]]
     for window in sample_windows(next(iter(dark.values())).shape):
         for step, sample in islice(read_sample(dark, steps, window), 10):
             if _share_under(_DARK + radiometry.offset[step], sample, radiometry, step) >= 0.01:
@@ -273,20 +283,6 @@ def _confirm_scaling(layers: Layers, radiometry: Radiometry, metadata: StepMetad
         f"stack as loaded, before any arithmetic; or, if they are true reflectance already, pass "
         f"offset={OFFSET} to .chm.prepare(), which leaves them as they are."
     )
-
-
-def _unproven_in_layers(
-    layers: Layers,
-    radiometry: Radiometry,
-    steps: list[int],
-    times: np.ndarray,
-    metadata: StepMetadata,
-) -> list[int]:
-    """Call `unproven_steps` with samples from the cube's own layers."""
-    sampled = _dark_layers(layers) | {n: layers[n] for n in layers if n == "SCL"}
-    windows = sample_windows(next(iter(sampled.values())).shape)
-    rounds = [partial(read_sample, sampled, window=window) for window in windows]
-    return unproven_steps(rounds, radiometry, steps, times, metadata)
 
 
 def unproven_steps(
@@ -321,16 +317,6 @@ def unproven_steps(
     return unproven
 
 
-def _unknown_offset_error(steps: list[int], times: np.ndarray) -> CubeError:
-    dates = ", ".join(str(times[step])[:10] for step in steps[:4])
-    return CubeError(
-        f"Can't tell whether the pixels carry Sentinel-2's +{OFFSET} offset at {len(steps)} of "
-        f"{len(times)} time steps ({dates}): they show nothing dark. Call .chm.prepare(items=...) "
-        f"with the cube's STAC items, or .chm.prepare(offset=...) with 0, {OFFSET} or one of those "
-        "a time step."
-    )
-
-
 def _share_under(
     limit: float, sample: Mapping[str, np.ndarray], radiometry: Radiometry, step: int
 ) -> float:
@@ -341,10 +327,6 @@ def _share_under(
         if valid := np.isfinite(numbers).sum():
             shares.append((numbers < limit).sum() / valid)
     return max(shares, default=np.nan)
-
-
-def _dark_layers(layers: Layers) -> dict[str, xr.Variable]:
-    return {name: layers[name] for name in dark_bands([n for n in layers if n in BANDS])}
 
 
 def dark_bands(bands: Sequence[str]) -> list[str]:

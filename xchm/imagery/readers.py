@@ -3,8 +3,6 @@
 Each period has its own ranking of acquisitions. Slots without an acquisition are left out.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -94,9 +92,8 @@ class TileReader:
 
         name, graph = f"xchm-window-{uuid4().hex}", dict(self.graph)
         for i, window in enumerate(windows):
-            graph[name, i] = Task(
-                (name, i), call, self.reader(period, window, graph), period, window
-            )
+            read = self.reader(period, window, graph)
+            graph[name, i] = Task((name, i), call, read, period, window)
         whole = HighLevelGraph.from_collections(name, graph, self.sources)
         lazy = [Delayed((name, i), whole, layer=name) for i in range(len(windows))]
         return list(dask.compute(*lazy, scheduler=None if self.sources else "threads"))

@@ -69,10 +69,8 @@ def make_slots(acquisitions: Sequence[Acquisition], most: int) -> tuple[Slot, ..
     for i, group in enumerate(groups):
         before = (group[0] - groups[i - 1][-1] - 1) % YEAR
         after = (groups[(i + 1) % len(groups)][0] - group[-1] - 1) % YEAR
-        first, last = (
-            group[0] - min(before // 2, _REACH),
-            group[-1] + min(after - after // 2, _REACH),
-        )
+        first = group[0] - min(before // 2, _REACH)
+        last = group[-1] + min(after - after // 2, _REACH)
         slots.append((int((first + start - 1) % YEAR + 1), int((last + start - 1) % YEAR + 1)))
     return tuple(slots)
 

@@ -20,17 +20,9 @@ from typing import Any
 from uuid import uuid4
 from zipfile import ZIP_STORED, ZipFile
 
+from xchm.core import remote
 from xchm.core.files import open_file, split_member
-from xchm.core.remote import (
-    COPERNICUS,
-    TransferError,
-    attempt_once,
-    filesystem,
-    is_http,
-    pacer,
-    request,
-    retry,
-)
+from xchm.core.remote import TransferError, attempt_once, is_http, request, retry
 from xchm.imagery.stac import providers
 
 _PAGE = 2**14  # Holds a COG's header.
@@ -57,7 +49,7 @@ class Access:
             return retry(lambda: request("GET", href, self.timeout).content, self.attempts)
         if not is_remote(href):
             return attempt_once(Path(href).read_bytes)
-        return self._from_store(href, lambda store, path: store.cat_file(path))
+        return self._from_store(href, "cat_file")
 
     def size(self, href: str) -> int:
         """Give the size of a file. On the web, the same request also caches its header."""
@@ -67,14 +59,14 @@ class Access:
             return size
         if not is_remote(href):
             return attempt_once(lambda: _local_size(href))
-        return self._from_store(href, lambda store, path: store.size(path))
+        return self._from_store(href, "size")
 
     def gone(self, hrefs: Mapping[str, str]) -> list[str]:
         """Name those of an item's layers whose file is absent or empty. No pixels are read."""
         if len(hrefs) > 1 and all(map(providers.is_copernicus, hrefs.values())):
             # Its requests are rationed, and one listing answers for all of a product's files.
             folder = "s3://" + posixpath.commonpath(href.split("://")[1] for href in hrefs.values())
-            found = self._from_store(folder, lambda store, path: store.find(path, detail=True))
+            found = self._from_store(folder, "find", detail=True)
             sizes = {path: facts["size"] for path, facts in found.items()}
             return [name for name, href in hrefs.items() if not sizes.get(href.split("://")[1])]
         return [name for name, href in hrefs.items() if self._is_gone(href)]
@@ -92,7 +84,10 @@ class Access:
         if is_remote(href):
             kept, key = disk_cache(self.cache_bytes, os.getpid()), (self.nonce, href, start, stop)
             if (content := kept.get(key)) is None:
-                content = self._download(href, start, stop)
+                if is_http(href):
+                    content = self._from_web(href, start, stop)[0]
+                else:
+                    content = self._from_store(href, "cat_file", start=start, end=stop)
                 kept.put(key, content)
         elif _is_compressed(self.nonce, href):
             content = self._unzipped(href, start, stop)
@@ -118,20 +113,15 @@ class Access:
         content = b"".join(page or b"" for page in pages.values())
         return content[start - first * _ZIP_PAGE :][: stop - start]
 
-    def _download(self, href: str, start: int, stop: int) -> bytes:
-        if is_http(href):
-            return self._from_web(href, start, stop)[0]
-        return self._from_store(
-            href, lambda store, path: store.cat_file(path, start=start, end=stop)
-        )
-
-    def _from_store(self, href: str, action: Callable[[Any, str], Any]) -> Any:
+    def _from_store(self, href: str, method: str, **arguments: Any) -> Any:
+        """Call a method of the fsspec file system on this path, with retries and rate limits."""
         options = providers.storage_for(href, self.storage_options)
 
         def attempt() -> Any:
             if providers.is_copernicus(href):
-                pacer(COPERNICUS).wait()
-            return action(*filesystem(href, options))
+                remote.pacer(remote.COPERNICUS).wait()
+            store, path = remote.filesystem(href, options)
+            return getattr(store, method)(path, **arguments)
 
         with _connections(providers.connection_limit(href), os.getpid()):
             return retry(attempt, self.attempts)

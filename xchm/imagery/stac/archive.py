@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -18,15 +18,9 @@ from xchm.core.windows import STRIP, Window, window_shape
 from xchm.imagery.radiometry import Radiometry, mosaic, reflectance
 from xchm.imagery.sentinel2 import BANDS
 from xchm.imagery.slots import SlotPlan
+from xchm.imagery.stac import assets
 from xchm.imagery.stac.access import Access
-from xchm.imagery.stac.assets import (
-    Convert,
-    layer_dtype,
-    missing_value,
-    read_band,
-    read_numbers,
-    with_raster,
-)
+from xchm.imagery.stac.assets import Convert, layer_dtype, missing_value
 from xchm.imagery.stac.items import Scene, outlines
 from xchm.imagery.stac.screening import shows_dark_pixels
 
@@ -60,17 +54,13 @@ class Archive:
     def scenes_in(self, step: int, window: Window) -> list[int]:
         """Give the scenes of a time step that reach into the window."""
         rows, columns = window
-        scenes = list(self.acquisitions[step])
-        return [
-            index
-            for index, (top, bottom, left, right) in zip(
-                scenes, self.extents[scenes].tolist(), strict=True
-            )
-            if top < rows.stop
-            and rows.start < bottom
-            and left < columns.stop
-            and columns.start < right
-        ]
+        scenes, found = list(self.acquisitions[step]), []
+        extents = self.extents[scenes].tolist()
+        for index, (top, bottom, left, right) in zip(scenes, extents, strict=True):
+            in_rows = top < rows.stop and rows.start < bottom
+            if in_rows and left < columns.stop and columns.start < right:
+                found.append(index)
+        return found
 
     def inside(self, window: Window) -> bool | np.ndarray:
         """Say which pixels are in the user's geometry, or give one answer for all of them."""
@@ -89,7 +79,8 @@ class Archive:
 
         def read(index: int) -> np.ndarray:
             steps = partial(self._radiometry_of(index).decode, band=band, step=index), scale
-            return read_band(self.access, self.scenes[index], band, self.frame, window, steps)
+            scene = self.scenes[index]
+            return assets.read_band(self.access, scene, band, self.frame, window, steps)
 
         return read(scenes[0]) if len(scenes) == 1 else mosaic(map(read, scenes))
 
@@ -108,17 +99,14 @@ class Archive:
             values = self.decoded(layer, step, window, reflectance)
         else:
             band = next(name for name in BANDS if name in self.scenes[scenes[0]].hrefs)
-            clouds, guides = (self._read_each(name, scenes, window) for name in (layer, band))
-            values = self.radiometry.mosaic_clouds(band, scenes, list(clouds), guides)
+            read = partial(assets.read_numbers, self.access, frame=self.frame, window=window)
+            clouds = [read(self.scenes[i], layer) for i in scenes]
+            guides = (read(self.scenes[i], band) for i in scenes)
+            values = self.radiometry.mosaic_clouds(band, scenes, clouds, guides)
             values = values.astype(layer_dtype(layer))
         if inside is not True:
             values[np.logical_not(inside)] = blank
         return values
-
-    def _read_each(self, layer: str, scenes: list[int], window: Window) -> Iterator[np.ndarray]:
-        return (
-            read_numbers(self.access, self.scenes[i], layer, self.frame, window) for i in scenes
-        )
 
 
 @cached(LRUCache(128), key=lambda *arguments: arguments[:2], condition=threading.Condition())
@@ -174,9 +162,8 @@ def estimate_download(
         for acquisitions in ranking:
             gaps = np.repeat((wanted & (periods == period))[:, None], 9, 1)
             before = gaps.sum(1)
-            for scene in (
-                i for steps in acquisitions for step in steps for i in archive.acquisitions[step]
-            ):
+            steps = (step for acquisition in acquisitions for step in acquisition)
+            for scene in (i for step in steps for i in archive.acquisitions[step]):
                 hit = shapely.contains_xy(shapes[scene], x[gaps], y[gaps])
                 readers[scene] = np.unique(gaps.nonzero()[0][hit])
                 gaps[gaps] = ~hit
@@ -210,7 +197,7 @@ def _download_bytes(
     fullest = archive.scenes[max(readers, key=lambda scene: shapes[scene].area)]
     layouts: defaultdict[tuple[float, float], float] = defaultdict(float)
     for band in bands:
-        raster = with_raster(archive.access, fullest, band, lambda raster: raster)
+        raster = assets.with_raster(archive.access, fullest, band, lambda raster: raster)
         rows, columns = raster.block_shape
         metres = columns * raster.frame.pixel_width, rows * raster.frame.pixel_height
         layouts[metres] += raster.block_bytes
@@ -218,9 +205,8 @@ def _download_bytes(
     for index, tiles in readers.items():
         west, south, east, north = rasters[index].bounds
         cut = bounds[tiles].clip((west, south) * 2, (east, north) * 2) - (west, north) * 2
-        total += sum(
-            size * _count_blocks(cut / (side * 2), strips[tiles]) for side, size in layouts.items()
-        )
+        for sides, size in layouts.items():
+            total += size * _count_blocks(cut / (sides * 2), strips[tiles])
     return total
 
 

@@ -37,22 +37,15 @@ def build_archive(
     scenes, area = selection.scenes, query.area
     offsets = np.array([selection.offsets[scene.id] for scene in scenes], float)
     frame = choose_frame(scenes, area, crs, resolution)
-    acquisitions = merge_acquisitions(
-        np.array([s.time for s in scenes]), [[s.metadata] for s in scenes]
-    )
+    times = np.array([scene.time for scene in scenes])
+    acquisitions = merge_acquisitions(times, [[scene.metadata] for scene in scenes])
 
     def stacking_order(index: int) -> tuple[float, bool]:
         """Put the newest baseline on top, and within it the items that need no warping."""
         return -scenes[index].metadata.recency, scenes[index].frame.crs != frame.crs
 
-    stacks = [
-        tuple(
-            i
-            for i in sorted(found.steps, key=stacking_order)
-            if scenes[i].id not in selection.skipped
-        )
-        for found in acquisitions
-    ]
+    ordered = (sorted(found.steps, key=stacking_order) for found in acquisitions)
+    stacks = [tuple(i for i in steps if scenes[i].id not in selection.skipped) for steps in ordered]
     outline = area.to(frame.crs).buffer(0) if area and area.outlined else None
     hrefs = [href for scene in selection.used for href in scene.hrefs.values()]
     files = [(s.id, str(s.time), sorted(map(_file_facts, s.hrefs.values()))) for s in scenes]
@@ -67,7 +60,7 @@ def build_archive(
         frame=frame,
         outline=outline,
         access=query.access,
-        connections=_connections(hrefs),
+        connections=min((connection_limit(href) for href in hrefs if is_remote(href)), default=1),
         identity=identity,
         token=tokenize(identity, "\n".join(hrefs)),
     ), acquisitions
@@ -80,10 +73,6 @@ def _file_facts(href: str) -> str:
             found = Path((split_member(href) or [href])[0]).stat()
             return f"{href} {found.st_size} {found.st_mtime_ns}"
     return public_name(href)
-
-
-def _connections(hrefs: Sequence[str]) -> int:
-    return min((connection_limit(href) for href in hrefs if is_remote(href)), default=1)
 
 
 def choose_frame(scenes: Sequence[Scene], area: Area | None, crs: Any, resolution: Any) -> Frame:

@@ -120,21 +120,17 @@ def nearest(read: Read, source: Frame, target: Frame, window: Window, fill: floa
         return _warp(read, source, target, window, fill)
     indices = source.locate(*target.centres(*(np.arange(s.start, s.stop) for s in window)))
     rows, columns = (np.floor(axis + _TIE).astype(np.intp) for axis in indices)
-    inside = [
-        slice(*np.searchsorted(a, (0, n)))
-        for a, n in zip((rows, columns), source.shape, strict=True)
-    ]
+    axes = zip((rows, columns), source.shape, strict=True)
+    inside = [slice(*np.searchsorted(axis, (0, size))) for axis, size in axes]
     shape = len(rows), len(columns)
     rows, columns = rows[inside[0]], columns[inside[1]]
     if not (rows.size and columns.size):
         return _blank(shape, fill)
     values = read((slice(rows[0], rows[-1] + 1), slice(columns[0], columns[-1] + 1)))
-    for axis, index, same in (
-        (1, columns, source.pixel_width == target.pixel_width),
-        (0, rows, source.pixel_height == target.pixel_height),
-    ):
-        if not same:
-            values = values.take(index - index[0], axis, mode="clip")
+    if source.pixel_width != target.pixel_width:
+        values = values.take(columns - columns[0], 1, mode="clip")
+    if source.pixel_height != target.pixel_height:
+        values = values.take(rows - rows[0], 0, mode="clip")
     if values.shape == shape:
         return values
     padded = np.full(shape, fill, values.dtype)

@@ -1,7 +1,5 @@
 """`open_stac`: search for Sentinel-2 items, and open them as a lazy cube."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral

@@ -160,10 +160,11 @@ def safe_items(path: Path) -> Iterator[dict[str, Any]]:
     """Give an item for each product that is this path, or that lies anywhere under it."""
     found = False
     for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
-        if file.suffix.lower() == ".zip" and file.is_file():
-            names = _members(file)
-        else:
-            names = [file.as_posix()]
+        is_zip = file.suffix.lower() == ".zip" and file.is_file()
+        try:
+            names = zip_members(str(file)) if is_zip else [file.as_posix()]
+        except BadZipFile as error:
+            raise _incomplete_product(file, error) from None
         for name in names:
             if _SAFE_METADATA.fullmatch(PurePosixPath(name).name):
                 found = True
@@ -172,13 +173,6 @@ def safe_items(path: Path) -> Iterator[dict[str, Any]]:
             raise _incomplete_product(file, "it has no MTD_MSIL1C.xml or MTD_MSIL2A.xml")
     if not found and may_be_product(path):
         raise _incomplete_product(path, "it has no MTD_MSIL1C.xml or MTD_MSIL2A.xml")
-
-
-def _members(file: Path) -> list[str]:
-    try:
-        return zip_members(str(file))
-    except BadZipFile as error:
-        raise _incomplete_product(file, error) from None
 
 
 def _safe_item(metadata: str) -> dict[str, Any]:
@@ -200,13 +194,8 @@ def _safe_item(metadata: str) -> dict[str, Any]:
             assets[band[1]] = {"href": f"{folder}/{relative}.jp2"}
     if not assets or not properties["datetime"]:
         raise _incomplete_product(folder, "its metadata lists no time or no images")
-    name = root.findtext(".//{*}PRODUCT_URI") or PurePosixPath(folder).name
-    return {
-        "type": "Feature",
-        "id": name.removesuffix(".SAFE"),
-        "properties": properties,
-        "assets": assets,
-    }
+    name = (root.findtext(".//{*}PRODUCT_URI") or PurePosixPath(folder).name).removesuffix(".SAFE")
+    return {"type": "Feature", "id": name, "properties": properties, "assets": assets}
 
 
 def _incomplete_product(place: object, cause: object) -> AssetError:

@@ -10,9 +10,7 @@ import shapely
 
 from xchm.core.geometry import LONLAT, Area, unwrap
 from xchm.errors import AssetError, CubeError, list_some, warn
-from xchm.imagery.acquisitions import (
-    OFFSET,
-)
+from xchm.imagery.acquisitions import OFFSET
 from xchm.imagery.sentinel2 import BANDS, CLOUD_LAYERS, standard_name
 from xchm.imagery.stac import screening
 from xchm.imagery.stac.access import Access, is_remote
@@ -125,14 +123,12 @@ def within(scenes: Sequence[Scene], area: Area | None) -> list[Scene]:
     if area is None:
         return list(scenes)
     shapes = outlines(scenes, LONLAT)
-    unique = {id(shape): shape for shape in shapes}
-    meets = {key: _meets(unwrap(shape), area) for key, shape in unique.items()}
+    meets = {}
+    for key, shape in {id(shape): shape for shape in shapes}.items():  # Most scenes share one.
+        shape = unwrap(shape)
+        turns = round((area.centre[0] - shape.bounds[0]) / 360)
+        meets[key] = area.lonlat.intersects(shapely.affinity.translate(shape, 360 * turns))
     return [scene for scene, shape in zip(scenes, shapes, strict=True) if meets[id(shape)]]
-
-
-def _meets(shape: Any, area: Area) -> bool:
-    turns = round((area.centre[0] - shape.bounds[0]) / 360)
-    return area.lonlat.intersects(shapely.affinity.translate(shape, 360 * turns))
 
 
 def choose_layers(scenes: Sequence[Scene], bands: Any) -> list[str]:
