@@ -12,6 +12,7 @@ from shapely.affinity import affine_transform
 from tests.helpers import CORRELATION, TRANSFORM, made_map, raster
 from xchm import XchmError
 from xchm.assessment import validated_map
+from xchm.core.geometry import read_area
 
 SHAPE = 30, 41
 
@@ -99,6 +100,41 @@ def test_rows_come_back_as_they_were_given(out, tmp_path):
         found = out.sortby("y").chm.zonal(given_as)
         np.testing.assert_allclose(found["mean"].iloc[0], expected["mean"].iloc[0], 1e-4)
     assert out.chm.zonal(tmp_path / "forêt 1.gpkg").crs == 4326
+
+
+def test_stands_and_areas_find_their_crs_by_one_rule(out):
+    stands = placed(STANDS[2])
+    degrees, european = stands.to_crs(4326), stands.to_crs(3035)
+    mean, bounds = out.chm.zonal(stands)["mean"][0], degrees.total_bounds
+    features = degrees.geometry.__geo_interface__
+    for form in (
+        degrees.geometry[0],
+        degrees.geometry.to_numpy(),
+        degrees.iloc[0],
+        features,
+        features["features"][0],
+        {"features": [{"geometry": features["features"][0]["geometry"]}]},
+        [european],
+    ):
+        assert out.chm.zonal(form)["mean"][0] == pytest.approx(mean, rel=1e-4)
+        np.testing.assert_allclose(read_area(None, form).lonlat.bounds, bounds, atol=1e-7)
+    assert out.chm.zonal(degrees.__geo_interface__)["name"].tolist() == ["a"]
+    # Only a map has a CRS to offer for bare shapes in metres.
+    assert out.chm.zonal(stands.geometry[0])["mean"][0] == mean
+    with pytest.raises(XchmError, match=r"split= spans .* not longitude"):
+        read_area(None, stands.geometry[0], keyword="split")
+    for message, form in [
+        ("has no CRS", degrees.set_crs(None, allow_override=True)),
+        ("holds shapes in several CRSs", [degrees, european]),
+        ("holds no shape", []),
+        ("holds no shape", {"type": "FeatureCollection", "features": []}),
+        ("holds no shape", shapely.Polygon()),
+        ("takes a vector file", (1, 2, 3, 4)),
+    ]:
+        with pytest.raises(XchmError, match=f"polygons= {message}"):
+            out.chm.zonal(form)
+        with pytest.raises(XchmError, match=f"split= {message}"):
+            read_area(None, form, keyword="split")
 
 
 def test_a_map_in_degrees_has_the_same_errors(out):

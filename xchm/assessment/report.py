@@ -69,7 +69,7 @@ def report(
     view = ValidatedMap.of(data, "report", target, years=reference is None and stands is None)
     if reference is None and (dem is not None or clouds is not None or label_options):
         raise XchmError("Errors by terrain or cloud need a reference to compare with. Pass one.")
-    zones = None if stands is None else Zones.of(stands, view.grid, None)
+    zones = None if stands is None else Zones.of(stands, view.grid, "stands")
     if zones and len(zones.table) > MOST_STANDS:
         raise XchmError(
             f"A report lists up to {MOST_STANDS:,} stands; got {len(zones.table):,}. Select some, "

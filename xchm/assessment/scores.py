@@ -262,7 +262,7 @@ def score_objects(
     view = ValidatedMap.of(data, "score_objects", target)
     default = _HEIGHT_CLASSES if is_height(view.name) and view.units == "m" else 4
     binning = Binning.of(default if classes is None else classes, "classes")
-    zones = Zones.of(polygons, view.grid, None)
+    zones = Zones.of(polygons, view.grid, "polygons")
     comparison = Comparison.of(view, reference, include_seen, label_options)
 
     def layers(window: Window) -> list[np.ndarray]:

@@ -55,7 +55,7 @@ def zonal(
     """
     check_level(level)
     view = ValidatedMap.of(data, "zonal", target)
-    zones = Zones.of(polygons, view.grid, layer)
+    zones = Zones.of(polygons, view.grid, "polygons", layer)
     if taken := [name for name in zones.table.columns if str(name).lower() in COLUMNS]:
         raise XchmError(
             f"The polygons already have the columns {taken}. Drop them, or use .rename(columns=)."

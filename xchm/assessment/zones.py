@@ -1,15 +1,12 @@
 """Users' polygons, on a grid."""
 
-import os
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from xchm.core.files import public_name, user_path
-from xchm.core.geometry import geojson_crs, read_vector
+from xchm.core.geometry import open_shapes
 from xchm.core.grid import Grid, check_convertible
-from xchm.core.remote import redact
 from xchm.core.windows import Window
 from xchm.errors import XchmError
 
@@ -27,10 +24,10 @@ class Zones:
     grid: Grid
 
     @classmethod
-    def of(cls, polygons: Any, grid: Grid, layer: str | None) -> Zones:
+    def of(cls, polygons: Any, grid: Grid, keyword: str, layer: str | None = None) -> Zones:
         import shapely
 
-        table = _open(polygons, grid, layer)
+        table = open_shapes(polygons, keyword, layer=layer, map_crs=grid.crs)
         shapes, kinds = table.geometry, shapely.get_type_id(table.geometry.values)
         if (odd := ~np.isin(kinds, _POLYGONAL) & ~shapes.is_empty).any():
             raise XchmError(
@@ -76,44 +73,3 @@ class Zones:
         found, starts = np.unique(places, return_index=True)
         keys = list(windows)
         return {keys[i]: some for i, some in zip(found, np.split(rows, starts[1:]), strict=True)}
-
-
-def _open(polygons: Any, grid: Grid, layer: str | None) -> Any:
-    import geopandas as gpd
-
-    name = "The polygons have"
-    if isinstance(polygons, str | os.PathLike):
-        try:
-            table = read_vector(user_path(polygons), layer)
-        except ValueError as error:
-            raise XchmError(f"{public_name(polygons)} {redact(error)}") from None
-        name = f"{public_name(polygons)} has"
-    elif isinstance(polygons, gpd.GeoDataFrame | gpd.GeoSeries):
-        table = polygons if polygons.ndim == 2 else gpd.GeoDataFrame(geometry=polygons)
-    else:
-        table = _from_shapes(polygons, grid)
-    if not len(table) or table.active_geometry_name is None:
-        raise XchmError(f"{name} no shape. Check the file or the selection.")
-    if table.crs is None:
-        raise XchmError(f"{name} no CRS. Add the .prj file, or use geopandas' .set_crs().")
-    return table
-
-
-def _from_shapes(polygons: Any, grid: Grid) -> Any:
-    """Bare shapes are in degrees if they can be, and else in the map's CRS."""
-    import geopandas as gpd
-    import shapely
-
-    try:
-        if isinstance(polygons, dict) and "features" in polygons:
-            table = gpd.GeoDataFrame.from_features(polygons)
-        else:
-            listed = polygons if isinstance(polygons, list | tuple | np.ndarray) else [polygons]
-            table = gpd.GeoDataFrame(geometry=[shapely.geometry.shape(part) for part in listed])
-        in_degrees = (np.abs(table.total_bounds) <= 360).all()
-    except AttributeError, KeyError, TypeError, ValueError, shapely.errors.ShapelyError:
-        raise XchmError(
-            "Polygons are a vector file, a GeoDataFrame, GeoJSON or shapely geometries; got "
-            f"{type(polygons).__name__}."
-        ) from None
-    return table.set_crs(geojson_crs(polygons) or (4326 if in_degrees else grid.crs))
