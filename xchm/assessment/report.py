@@ -16,8 +16,7 @@ from xchm.assessment.covariates import aspect, cloud_cover, slope
 from xchm.assessment.plotting import drawn
 from xchm.assessment.summary import MUCH_UNFAMILIAR, epistemic_ratio, summary
 from xchm.assessment.validated_map import ValidatedMap, computed
-from xchm.assessment.zonal import stand_means
-from xchm.assessment.zones import Zones
+from xchm.assessment.zonal import Zones, stand_means
 from xchm.core.display import render
 from xchm.core.files import atomic_write, check_suffix
 from xchm.core.grid import pixel_metres

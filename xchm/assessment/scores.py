@@ -9,7 +9,7 @@ import xarray as xr
 
 from xchm.assessment.comparison import PAIRS, Comparison, Key, covariate
 from xchm.assessment.validated_map import ValidatedMap, read
-from xchm.assessment.zones import Zones
+from xchm.assessment.zonal import Zones
 from xchm.core.grid import pixel_metres
 from xchm.core.validation import is_height
 from xchm.core.windows import Window
@@ -257,8 +257,6 @@ def score_objects(
     ``object_accuracy`` and ``area_accuracy``; ``confusion`` in polygons and ``confusion_area`` in
     hectares; and each ``object``'s ``estimate``, ``reference`` and ``area``, by its row number.
     """
-    from xchm.assessment.zonal_sums import sum_over_zones
-
     view = ValidatedMap.of(data, "score_objects", target)
     default = _HEIGHT_CLASSES if is_height(view.name) and view.units == "m" else 4
     binning = Binning.of(default if classes is None else classes, "classes")
@@ -270,7 +268,7 @@ def score_objects(
         (estimate,) = read(view.layers[:1], window) if np.isfinite(truth).any() else [truth]
         return [0 * (estimate + truth), estimate, truth]
 
-    sums = sum_over_zones(view, zones, layers, 2)
+    sums = zones.sums(view, layers)
     if not len(rows := np.flatnonzero(sums.pixels)):
         raise XchmError(
             "No polygon holds a mapped pixel with a label that the model has not seen. Check that "

@@ -9,7 +9,6 @@ import numpy as np
 import shapely
 
 from xchm.assessment.validated_map import ValidatedMap, map_windows, tiling
-from xchm.assessment.zones import Zones
 from xchm.core.grid import pixel_metres
 from xchm.core.jit import kernel
 from xchm.core.windows import Window
@@ -27,33 +26,36 @@ class Sums(NamedTuple):
 
 
 def sum_over_zones(
-    view: ValidatedMap, zones: Zones, read: Callable[[Window], list[np.ndarray]], count: int
+    view: ValidatedMap,
+    shapes: np.ndarray,
+    members: dict[tuple[int, int], np.ndarray],
+    read: Callable[[Window], list[np.ndarray]],
+    count: int,
 ) -> Sums:
     """``read`` gives σ, NaN for pixels to leave out, and ``count`` layers to sum."""
     windows, correlation = tiling(view.layers[0]), view.errors.correlation
-    members = zones.within(windows)
     size = pixel_metres(view.grid)[:, len(view.grid.y) // 2]
     parts = correlation.decays(size), np.array(correlation.shares)
-    waiting = np.bincount(np.concatenate(list(members.values())), minlength=len(zones.shapes))
+    waiting = np.bincount(np.concatenate(list(members.values())), minlength=len(shapes))
     is_cut = waiting > 1
 
     def work(tile: tuple[int, int]) -> tuple[np.ndarray, np.ndarray, dict[int, Piece]]:
         rows, window = members[tile], windows[tile]
-        boxes = _boxes(zones.shapes[rows], window)
+        boxes = _boxes(shapes[rows], window)
         rows, boxes = (a[(boxes[:, 1::2] > boxes[:, ::2]).all(1)] for a in (rows, boxes))
         sums, pieces = np.zeros((len(rows), count + 2)), {}
         if len(rows):
             top, left = corner = boxes[:, ::2].min(0)
             bottom, right = boxes[:, 1::2].max(0)
             layers = np.array(read((slice(top, bottom), slice(left, right))), np.float32)
-            facts = *_outlines(zones.shapes[rows]), boxes, layers, corner
+            facts = *_outlines(shapes[rows]), boxes, layers, corner
             _sum_all(sums, *facts, *parts)
             for i in np.flatnonzero(is_cut[rows]):
                 deviations = _sum_one(np.zeros(count + 1), i, *facts)
                 pieces[rows[i]] = Piece.of(tile, boxes[i, 0], boxes[i, 2], deviations, parts[0])
         return rows, sums, pieces
 
-    totals, open_zones = np.zeros((len(zones.shapes), count + 2)), defaultdict(list)
+    totals, open_zones = np.zeros((len(shapes), count + 2)), defaultdict(list)
     results = map_windows(work, list(members), "Summing")
     for touched, (rows, sums, pieces) in zip(members.values(), results, strict=True):
         totals[rows] += sums
