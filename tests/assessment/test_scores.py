@@ -200,12 +200,12 @@ def test_classes_and_directions_are_not_averaged(case, tmp_path):
 
 
 @given(st.lists(st.lists(st.floats(-1e6, 1e6, width=32), max_size=9), min_size=1, max_size=4))
-def test_tallies_merge_into_bins_that_hold_every_value(tiles):
+def test_sums_of_tiles_merge_into_bins_that_hold_every_value(tiles):
     tiles = [np.float32([*tile, np.nan]) for tile in [*tiles, [0.5]]]
-    tally = histogram(tiles[0], fine_bins(tiles[0]))
+    merged = histogram(tiles[0], fine_bins(tiles[0]))
     for tile in tiles[1:]:
-        tally = tally.merged(histogram(tile, fine_bins(tile)))
-    sums, lower, upper = Binning().finish(tally)
+        merged = merged.merged(histogram(tile, fine_bins(tile)))
+    sums, lower, upper = Binning().finish(merged)
     expected = np.histogram(np.concatenate(tiles).astype(float), [*lower, upper[-1]])[0]
     assert sums["count"].tolist() == expected.tolist()
     assert expected.sum() == sum(len(tile) - 1 for tile in tiles)

@@ -95,7 +95,7 @@ def test_cells_are_described_as_numpy_would(dates, corner):
     np.testing.assert_allclose(spectra, np.log(np.nan_to_num(quartiles) + 100), 1e-6)
 
 
-def test_rarity_is_the_mixtures_negative_log_density():
+def test_the_mixtures_negative_log_density_equals_scipys():
     generator = np.random.default_rng(0)
     peaks, centres, matrices = (generator.normal(size=(3, *[2] * n)) for n in range(3))
     spectra = generator.normal(0, 20, (2, 700))
@@ -104,7 +104,7 @@ def test_rarity_is_the_mixtures_negative_log_density():
     )
     white = (spectra.T - centres[:, None]) @ matrices
     expected = -logsumexp(peaks[:, None] - 0.5 * (white**2).sum(2), 0)
-    np.testing.assert_allclose(known.rarity(spectra), expected)
+    np.testing.assert_allclose(known.negative_log_density(spectra), expected)
 
 
 def test_errors_are_paired_as_a_list_of_all_pairs_would():

@@ -60,7 +60,7 @@ def change(
     first, second = now["variance"].variable, then["variance"].variable
     variance = first + second - 2 * float(correlation) * (first * second) ** 0.5
     calibration = new.errors.calibration
-    residuals = calibration.residuals.less(old.errors.calibration.residuals)
+    residuals = calibration.residuals.minus(old.errors.calibration.residuals)
     low, high = residuals.factors(1 - alpha).ravel().tolist()
     significant = (difference + low * variance**0.5 > 0) | (difference + high * variance**0.5 < 0)
     flags = [part["unfamiliar"].variable for part in (now, then) if "unfamiliar" in part]
@@ -92,7 +92,10 @@ def change(
 
 
 def _check_alike(new: ValidatedMap, old: ValidatedMap) -> None:
-    facts = [(view.name, view.units, view.errors.label_options) for view in (new, old)]
+    facts = [
+        (validated.name, validated.units, validated.errors.label_options)
+        for validated in (new, old)
+    ]
     if facts[0] != facts[1]:
         raise XchmError(
             f"The maps differ in their target, its units or its definition: {facts[0]} and "
@@ -116,8 +119,8 @@ def _shared(new: ValidatedMap, old: ValidatedMap) -> list[xr.Dataset]:
             "same area in both years."
         )
     return [
-        view.data.isel(
+        validated.data.isel(
             dict(zip("yx", map(slice, low - corner, high - corner, strict=True), strict=True))
         )
-        for view, corner in ((new, (0, 0)), (old, offset))
+        for validated, corner in ((new, (0, 0)), (old, offset))
     ]

@@ -10,7 +10,7 @@ from uuid import uuid4
 import numpy as np
 import xarray as xr
 
-from xchm.assessment.comparison import open_layer
+from xchm.assessment.comparison import open_user_raster
 from xchm.core.georeference import require_grid
 from xchm.core.grid import pixel_metres
 from xchm.core.raster_files import is_large, lazy_array
@@ -46,7 +46,7 @@ def slope(data: Dem, /, *, units: str | None = None) -> xr.DataArray:
     ``units`` are the elevations', if they aren't metres and the DEM doesn't say. The result is
     lazy for a DEM on Dask or of over 4096² pixels.
     """
-    dem = open_layer(data, "DEM")
+    dem = open_user_raster(data, "DEM")
     stated, crs = units or dem.units, dem.grid.crs
     assert crs is not None
     if stated is None and crs.is_projected and not metres_only(crs):
@@ -64,7 +64,7 @@ def aspect(data: Dem, /) -> xr.DataArray:
 
     Flat ground has none, and is NaN. Otherwise it is like `slope`.
     """
-    return _terrain(data, open_layer(data, "DEM"), _aspect, "aspect", {"period": 360.0})
+    return _terrain(data, open_user_raster(data, "DEM"), _aspect, "aspect", {"period": 360.0})
 
 
 def _slope(factor: float, south: np.ndarray, east: np.ndarray) -> np.ndarray:

@@ -29,26 +29,29 @@ class Panel(NamedTuple):
     quantity: str = ""
 
 
-def draw_map(figure: Figure, view: ValidatedMap, comparison: Comparison | None) -> None:
+def draw_map(figure: Figure, validated: ValidatedMap, comparison: Comparison | None) -> None:
     """With a reference, it is the paper's Fig. 5, of the part that has labels."""
-    layers = [*view.layers, *(view.data.variables[n] for n in ["significant"] if n in view.data)]
+    layers = [
+        *validated.layers,
+        *(validated.data.variables[n] for n in ["significant"] if n in validated.data),
+    ]
 
     def source(window: Window) -> list[np.ndarray]:
-        return read(layers, window) + ([comparison.truth(window)] if comparison else [])
+        return read(layers, window) + ([comparison.read_labels(window)] if comparison else [])
 
-    shown = comparison.extent() if comparison else _whole(view.grid)
+    shown = comparison.extent() if comparison else _whole(validated.grid)
     estimate, variance, flag, *others = _overview(layers[0], shown, source)
-    estimate = view.check(estimate, variance)
-    columns, units = [], {"units": view.units}
+    estimate = validated.check(estimate, variance)
+    columns, units = [], {"units": validated.units}
     for index in np.ndindex(estimate.shape[:-2]):
-        year = f" {view.data['year'].values[index]}" if index else ""
+        year = f" {validated.data['year'].values[index]}" if index else ""
         mapped = np.where(np.isfinite(estimate[index]), 1, np.nan)
-        first = "difference" if view.is_change else "target"
+        first = "difference" if validated.is_change else "target"
         panels = [
-            Panel(with_units(view.name + year, units), estimate[index], first),
+            Panel(with_units(validated.name + year, units), estimate[index], first),
             Panel(with_units("predicted σ", units), np.sqrt(variance[index]), "error"),
         ]
-        if "significant" in view.data:
+        if "significant" in validated.data:
             panels.append(Panel("Significant", others[0][index] * mapped, None))
         elif comparison:
             panels.append(Panel(with_units("reference", units), others[0], "target"))
@@ -62,20 +65,24 @@ def draw_map(figure: Figure, view: ValidatedMap, comparison: Comparison | None) 
     _draw(
         figure,
         [columns[0][:2], columns[0][2:]] if comparison and wide else columns,
-        view.grid[shown],
+        validated.grid[shown],
     )
 
 
-def draw_targets(figure: Figure, views: list[ValidatedMap]) -> None:
+def draw_targets(figure: Figure, maps: list[ValidatedMap]) -> None:
     """Each target over its σ."""
-    layers = [layer for view in views for layer in view.layers[:2]]
-    images = _overview(layers[0], _whole(views[0].grid), lambda window: read(layers, window))
+    layers = [layer for validated in maps for layer in validated.layers[:2]]
+    images = _overview(layers[0], _whole(maps[0].grid), lambda window: read(layers, window))
     estimates, sigmas = [], []
-    for view, estimate, variance in zip(views, images[::2], images[1::2], strict=True):
-        units = {"units": view.units}
-        estimates.append(Panel(with_units(view.name, units), estimate, "target", view.name))
-        sigmas.append(Panel(with_units("predicted σ", units), variance**0.5, "error", view.name))
-    _draw(figure, [estimates, sigmas], views[0].grid)
+    for validated, estimate, variance in zip(maps, images[::2], images[1::2], strict=True):
+        units = {"units": validated.units}
+        estimates.append(
+            Panel(with_units(validated.name, units), estimate, "target", validated.name)
+        )
+        sigmas.append(
+            Panel(with_units("predicted σ", units), variance**0.5, "error", validated.name)
+        )
+    _draw(figure, [estimates, sigmas], maps[0].grid)
 
 
 def draw_raster(figure: Figure, raster: ReferenceRaster) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import xarray as xr
 
-from xchm.assessment.comparison import Comparison, open_layer
+from xchm.assessment.comparison import Comparison, open_user_raster
 from xchm.assessment.table_figures import SETTINGS
 from xchm.assessment.validated_map import ValidatedMap, targets_of
 from xchm.core.validation import SIMULATED
@@ -29,8 +29,8 @@ def plot(
 ) -> Figure:
     """Draw a map, a single raster, or a table from `score`, `error_by` and the like.
 
-    A map of any size is drawn from an even sample of its pixels. Given a ``reference``, as for
-    `score`, its errors are drawn beside it: the paper's Fig. 5.
+    A map of any size is draw_styled from an even sample of its pixels. Given a ``reference``, as for
+    `score`, its errors are draw_styled beside it: the paper's Fig. 5.
     """
     from matplotlib import pyplot
 
@@ -42,30 +42,32 @@ def plot(
     subject: tuple[Any, ...]
     if (reference is not None or label_options) and (kind or not is_map):
         raise XchmError("plot takes a reference only with a whole map.")
-    if kind in table_figures.DRAWERS and is_map:
-        draw, subject = table_figures.DRAWERS[kind], (data,)
+    if kind in table_figures.DRAW_TABLE and is_map:
+        draw, subject = table_figures.DRAW_TABLE[kind], (data,)
     elif reference is None and target is None and len(names := targets_of(data)) > 1:
         draw, subject = (
             map_figures.draw_targets,
             ([ValidatedMap.of(data, "plot", name) for name in names],),
         )
     elif is_map:
-        view = ValidatedMap.of(data, "plot", target, years=reference is None)
+        validated = ValidatedMap.of(data, "plot", target, years=reference is None)
         other = (
             None
             if reference is None
-            else Comparison.of(view, reference, include_seen, label_options)
+            else Comparison.of(validated, reference, include_seen, label_options)
         )
-        draw, subject = map_figures.draw_map, (view, other)
+        draw, subject = map_figures.draw_map, (validated, other)
     else:
-        draw, subject = map_figures.draw_raster, (open_layer(data, "raster"),)
+        draw, subject = map_figures.draw_raster, (open_user_raster(data, "raster"),)
     figure = pyplot.figure(layout="constrained")
     if "inline" in pyplot.get_backend():
         pyplot.close(figure)  # A notebook would show it twice.
-    return drawn(figure, draw, *subject, simulated=bool(attrs.get(SIMULATED)))
+    return draw_styled(figure, draw, *subject, simulated=bool(attrs.get(SIMULATED)))
 
 
-def drawn(figure: Figure, draw: Callable[..., None], *subject: Any, simulated: bool) -> Figure:
+def draw_styled(
+    figure: Figure, draw: Callable[..., None], *subject: Any, simulated: bool
+) -> Figure:
     from matplotlib import rc_context
 
     with rc_context(SETTINGS):

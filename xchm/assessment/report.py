@@ -1,4 +1,4 @@
-"""One HTML file that says what a map shows, and how far to trust it."""
+"""One HTML file that says what a map shows, and how far to data_weight it."""
 
 import base64
 import io
@@ -11,9 +11,15 @@ import numpy as np
 import xarray as xr
 
 from xchm.assessment import scores
-from xchm.assessment.comparison import PAIRS, Comparison, Key, covariate, open_layer
+from xchm.assessment.comparison import (
+    PAIRS,
+    BinVariable,
+    Comparison,
+    open_user_raster,
+    raster_variable,
+)
 from xchm.assessment.covariates import aspect, cloud_cover, slope
-from xchm.assessment.plotting import drawn
+from xchm.assessment.plotting import draw_styled
 from xchm.assessment.summary import MUCH_UNFAMILIAR, epistemic_ratio, summary
 from xchm.assessment.validated_map import ValidatedMap, computed
 from xchm.assessment.zonal import Zones, stand_means
@@ -65,47 +71,49 @@ def report(
     """
     advice = "End the name in .html. For a PDF, print that page from a browser."
     check_suffix(path, (".html", ".htm"), "a web page", advice)
-    view = ValidatedMap.of(data, "report", target, years=reference is None and stands is None)
+    validated = ValidatedMap.of(data, "report", target, years=reference is None and stands is None)
     if reference is None and (dem is not None or clouds is not None or label_options):
         raise XchmError("Errors by terrain or cloud need a reference to compare with. Pass one.")
-    zones = None if stands is None else Zones.of(stands, view.grid, "stands")
+    zones = None if stands is None else Zones.of(stands, validated.grid, "stands")
     if zones and len(zones.table) > MOST_STANDS:
         raise XchmError(
             f"A report lists up to {MOST_STANDS:,} stands; got {len(zones.table):,}. Select some, "
             "or save the table from zonal()."
         )
     with atomic_write(path, overwrite) as draft:
-        keys = _keys(view, dem, clouds)
+        variables = _keys(validated, dem, clouds)
         other = (
             None
             if reference is None
-            else Comparison.of(view, reference, include_seen, label_options)
+            else Comparison.of(validated, reference, include_seen, label_options)
         )
-        with computed(view) as ready:
+        with computed(validated) as ready:
             other = other and Comparison(ready, other.labels, include_seen)
-            facts = _facts(ready, other, keys, show_plots) | {
+            facts = _facts(ready, other, variables, show_plots) | {
                 "stands": zones and _stands(ready, zones)
             }
-        page = render("report.html", title=title or f"Map of {view.name}", **facts)
+        page = render("report.html", title=title or f"Map of {validated.name}", **facts)
         draft.write_text(page, "utf-8")
     return Path(path)
 
 
-def _keys(view: ValidatedMap, dem: Any, clouds: Any) -> dict[str, Key]:
+def _keys(validated: ValidatedMap, dem: Any, clouds: Any) -> dict[str, BinVariable]:
     rasters: dict[str, Any] = {}
     if dem is not None:
-        elevation = open_layer(dem, "DEM", view).values
+        elevation = open_user_raster(dem, "DEM", validated).values
         rasters |= {"slope": slope(elevation), "aspect": aspect(elevation)}
     if clouds is not None:
         is_cube = isinstance(clouds, xr.Dataset | xr.DataArray) and "time" in clouds.coords
-        rasters["cloud cover"] = cloud_cover(_dates_of(view, clouds)) if is_cube else clouds
-    return {name: covariate(view, raster, None) for name, raster in rasters.items()}
+        rasters["cloud cover"] = cloud_cover(_dates_of(validated, clouds)) if is_cube else clouds
+    return {name: raster_variable(validated, raster, None) for name, raster in rasters.items()}
 
 
-def _dates_of(view: ValidatedMap, cube: xr.Dataset | xr.DataArray) -> xr.Dataset:
+def _dates_of(validated: ValidatedMap, cube: xr.Dataset | xr.DataArray) -> xr.Dataset:
     """The cube on the map's dates."""
-    year = str(view.data["year"].item()) if "year" in view.data.coords else ""
-    dates = [date for date in view.data.attrs.get("dates", "").split() if date.startswith(year)]
+    year = str(validated.data["year"].item()) if "year" in validated.data.coords else ""
+    dates = [
+        date for date in validated.data.attrs.get("dates", "").split() if date.startswith(year)
+    ]
     prepared = prepare(cube if cube.chunks else cube.chunk("auto"))
     if not (used := prepared["time"].dt.strftime("%Y-%m-%d").isin(dates)).any():
         raise XchmError("clouds= has none of the map's dates. Pass the cube that was mapped.")
@@ -113,41 +121,49 @@ def _dates_of(view: ValidatedMap, cube: xr.Dataset | xr.DataArray) -> xr.Dataset
 
 
 def _facts(
-    view: ValidatedMap, comparison: Comparison | None, keys: dict[str, Key], show_plots: bool
+    validated: ValidatedMap,
+    comparison: Comparison | None,
+    variables: dict[str, BinVariable],
+    show_plots: bool,
 ) -> dict[str, Any]:
     from xchm.assessment.map_figures import draw_map
-    from xchm.assessment.table_figures import DRAWERS
+    from xchm.assessment.table_figures import DRAW_TABLE
 
-    found = {"summary": summary(view.data)}
-    if "epistemic" in view.data:
-        found["ratio"] = epistemic_ratio(view.data)
+    found = {"summary": summary(validated.data)}
+    if "epistemic" in validated.data:
+        found["ratio"] = epistemic_ratio(validated.data)
     if comparison:
-        sigmas, keys = scores.sigma_keys(view), {"class": scores.class_key(view, None)} | keys
-        tallies = comparison.tally(sigmas | keys, pairs=True, optional=keys.keys())
-        found["score"] = scores.overall(comparison, sigmas, tallies)
-        found["reliability"] = scores.reliability_table(comparison, sigmas, tallies)
-        found["scatter"] = scores.scatter_table(comparison, tallies[PAIRS])
+        sigmas, variables = (
+            scores.sigma_variables(validated),
+            {"class": scores.class_variable(validated, None)} | variables,
+        )
+        sums = comparison.binned_sums(sigmas | variables, pairs=True, optional=variables.keys())
+        found["score"] = scores.score_table(comparison, sigmas, sums)
+        found["reliability"] = scores.reliability_table(comparison, sigmas, sums)
+        found["scatter"] = scores.scatter_table(comparison, sums[PAIRS])
         found |= {
-            n: scores.binned(comparison, k, tallies[n]) for n, k in keys.items() if n in tallies
+            n: scores.binned_table(comparison, k, sums[n])
+            for n, k in variables.items()
+            if n in sums
         }
-    pictures = {n: _picture(DRAWERS[t.attrs["xchm_table"]], t) for n, t in found.items()}
-    pictures["map"] = _picture(draw_map, view, None)
+    pictures = {n: _picture(DRAW_TABLE[t.attrs["xchm_table"]], t) for n, t in found.items()}
+    pictures["map"] = _picture(draw_map, validated, None)
     if comparison and (show_plots or not _is_plots(comparison)):
-        pictures["errors"] = _picture(draw_map, view, comparison)
+        pictures["errors"] = _picture(draw_map, validated, comparison)
     years = found["summary"].drop_dims("quantile")
     years = years if "year" in years.dims else years.expand_dims("year")
     return {
-        "name": view.name,
-        "units": view.units or "",
-        "attrs": view.data.attrs,
-        "simulated": view.data.attrs.get(SIMULATED),
-        "grid": view.grid,
-        "hectares": pixel_metres(view.grid).prod(0).mean() / 1e4,
+        "name": validated.name,
+        "units": validated.units or "",
+        "attrs": validated.data.attrs,
+        "simulated": validated.data.attrs.get(SIMULATED),
+        "grid": validated.grid,
+        "hectares": pixel_metres(validated.grid).prod(0).mean() / 1e4,
         "years": years.to_dataframe().reset_index().to_dict("records"),
         "much_unfamiliar": MUCH_UNFAMILIAR,
         "tables": found,
         "pictures": pictures,
-        "factors": [name for name in keys if name != "class"],
+        "factors": [name for name in variables if name != "class"],
     }
 
 
@@ -156,16 +172,16 @@ def _is_plots(comparison: Comparison) -> bool:
     if comparison.labels.of_points:
         return comparison.labels.rh is None
     masks = ((window, np.isfinite(values)) for window, values in comparison.labels.tiles())
-    return not Footprint((Region.of(comparison.view.grid, "", masks),)).without_plots().regions
+    return not Footprint((Region.of(comparison.validated.grid, "", masks),)).without_plots().regions
 
 
-def _stands(view: ValidatedMap, zones: Zones) -> dict[str, Any]:
+def _stands(validated: ValidatedMap, zones: Zones) -> dict[str, Any]:
     import shapely
 
     own = zones.table.drop(columns=zones.table.select_dtypes("geometry").columns)
     own = own.drop(columns=position_columns(list(own.columns)))  # The stands may be plots.
     own = own.iloc[:, :_STAND_COLUMNS] if len(own.columns) else own.reset_index(names="Row")
-    means = stand_means(view, zones, 0.9) | {"pixels": shapely.area(zones.shapes)}
+    means = stand_means(validated, zones, 0.9) | {"pixels": shapely.area(zones.shapes)}
     labels = own.astype(object).where(own.notna(), "").to_numpy().tolist()
     rows = [dict(zip(means, row, strict=True)) for row in zip(*means.values(), strict=True)]
     return {"columns": list(own.columns), "rows": list(zip(labels, rows, strict=True))}
@@ -175,6 +191,6 @@ def _picture(draw: Callable[..., None], *subject: Any) -> str:
     from matplotlib.figure import Figure
 
     file = io.BytesIO()
-    figure = drawn(Figure(layout="constrained"), draw, *subject, simulated=False)
+    figure = draw_styled(Figure(layout="constrained"), draw, *subject, simulated=False)
     figure.savefig(file, format="png", dpi=120, bbox_inches="tight", metadata={"Software": None})
     return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from xchm.assessment.comparison import PAIRS, Comparison, Key, covariate
+from xchm.assessment.comparison import PAIRS, BinVariable, Comparison, raster_variable
 from xchm.assessment.validated_map import ValidatedMap, read
 from xchm.assessment.zonal import Zones
 from xchm.core.grid import pixel_metres
@@ -58,13 +58,15 @@ def score(
     >>> int(out.chm.score(height)["count"])  # The 16 columns that the model has not seen.
     768
     """
-    view = ValidatedMap.of(data, "score", target)
-    keys = sigma_keys(view) if classes is None else {"": class_key(view, classes)}
-    comparison = Comparison.of(view, reference, include_seen, label_options)
-    tallies = comparison.tally(keys)
+    validated = ValidatedMap.of(data, "score", target)
+    variables = (
+        sigma_variables(validated) if classes is None else {"": class_variable(validated, classes)}
+    )
+    comparison = Comparison.of(validated, reference, include_seen, label_options)
+    sums = comparison.binned_sums(variables)
     if classes is None:
-        return overall(comparison, keys, tallies)
-    return binned(comparison, keys[""], tallies[""])
+        return score_table(comparison, variables, sums)
+    return binned_table(comparison, variables[""], sums[""])
 
 
 def reliability(
@@ -82,10 +84,10 @@ def reliability(
     Where σ is right, it equals ``rmse``. Also gives the ``coverage`` of each interval ``level``.
     ``bins`` is a number or edges, and the other arguments are those of `score`.
     """
-    view = ValidatedMap.of(data, "reliability", target)
-    keys = sigma_keys(view, bins)
-    comparison = Comparison.of(view, reference, include_seen, label_options)
-    return reliability_table(comparison, keys, comparison.tally(keys))
+    validated = ValidatedMap.of(data, "reliability", target)
+    variables = sigma_variables(validated, bins)
+    comparison = Comparison.of(validated, reference, include_seen, label_options)
+    return reliability_table(comparison, variables, comparison.binned_sums(variables))
 
 
 def error_by(
@@ -108,7 +110,7 @@ def error_by(
     by
         A raster or its path, on any grid, or the name of one of the map's variables.
     bins
-        Edges, or a number of equal bins. By default about ten round ones, one a class for a
+        EdgeSums, or a number of equal bins. By default about ten round ones, one a class for a
         raster of up to 32 integers, and eight sectors around north for aspect.
 
     Examples
@@ -117,10 +119,10 @@ def error_by(
     >>> table.mae.dims, int(table["count"].sum())
     (('bin',), 768)
     """
-    view = ValidatedMap.of(data, "error_by", target)
-    key = covariate(view, by, bins)
-    comparison = Comparison.of(view, reference, include_seen, label_options)
-    return binned(comparison, key, comparison.tally({"": key})[""])
+    validated = ValidatedMap.of(data, "error_by", target)
+    key = raster_variable(validated, by, bins)
+    comparison = Comparison.of(validated, reference, include_seen, label_options)
+    return binned_table(comparison, key, comparison.binned_sums({"": key})[""])
 
 
 def scatter(
@@ -139,7 +141,7 @@ def scatter(
     comparison = Comparison.of(
         ValidatedMap.of(data, "scatter", target), reference, include_seen, label_options
     )
-    return scatter_table(comparison, comparison.tally({}, pairs=True)[PAIRS])
+    return scatter_table(comparison, comparison.binned_sums({}, pairs=True)[PAIRS])
 
 
 # Each score's long name, and whether it has the target's units.
@@ -161,45 +163,50 @@ SCORES = {
 _ALL = SCORES | {"ece": ("expected calibration error", True)}
 
 
-def sigma_keys(view: ValidatedMap, bins: Any = SIGMA_BINS) -> dict[str, Key]:
+def sigma_variables(validated: ValidatedMap, bins: Any = SIGMA_BINS) -> dict[str, BinVariable]:
     """By `STAGES`."""
-    binning, undo = Binning.of(bins), view.errors.calibration.undo
+    binning, undo = Binning.of(bins), validated.errors.calibration.undo
     sources = (lambda pixels: np.sqrt(pixels[1])), (lambda pixels: np.sqrt(undo(pixels[1])))
-    return {n: Key(f, binning, "sigma", view.units) for n, f in zip(STAGES, sources, strict=True)}
+    return {
+        n: BinVariable(f, binning, "sigma", validated.units)
+        for n, f in zip(STAGES, sources, strict=True)
+    }
 
 
-def class_key(view: ValidatedMap, classes: Any) -> Key:
+def class_variable(validated: ValidatedMap, classes: Any) -> BinVariable:
     binning = Binning.of(None if str(classes) in ("auto", "True") else classes, "classes")
-    return Key(lambda pixels: pixels[2], binning, f"reference {view.name}", view.units)
+    return BinVariable(
+        lambda pixels: pixels[2], binning, f"reference {validated.name}", validated.units
+    )
 
 
-def overall(
-    comparison: Comparison, keys: Mapping[str, Key], tallies: Mapping[str, BinnedSums]
+def score_table(
+    comparison: Comparison, variables: Mapping[str, BinVariable], sums: Mapping[str, BinnedSums]
 ) -> xr.Dataset:
-    found = from_sums(tallies[""].sums.sum().to_frame().T)
+    found = from_sums(sums[""].sums.sum().to_frame().T)
     values = {name: found[name].iloc[0] for name in SCORES}
     for stage in STAGES:
-        values[f"ece{stage}"] = calibration_error(keys[stage].binning.finish(tallies[stage])[0])
-    return _described(xr.Dataset(values), comparison, "score")
+        values[f"ece{stage}"] = calibration_error(variables[stage].binning.finish(sums[stage])[0])
+    return _with_attrs(xr.Dataset(values), comparison, "score")
 
 
-def binned(comparison: Comparison, key: Key, tally: BinnedSums) -> xr.Dataset:
-    sums, lower, upper = key.binning.finish(tally)
-    found = from_sums(sums)
+def binned_table(comparison: Comparison, key: BinVariable, sums: BinnedSums) -> xr.Dataset:
+    totals, lower, upper = key.binning.finish(sums)
+    found = from_sums(totals)
     middle = np.add(*(np.where(np.isinf(a), b, a) for a, b in ((lower, upper), (upper, lower)))) / 2
     about: dict[str, Any] = {"long_name": key.name, "units": key.units or ""}
     about |= {"period": key.binning.period} if key.binning.period else {}
     coords = {"bin": ("bin", middle, about), "lower": ("bin", lower), "upper": ("bin", upper)}
     table = xr.Dataset({name: ("bin", found[name]) for name in SCORES}, coords)
-    return _described(table, comparison, "error_by")
+    return _with_attrs(table, comparison, "error_by")
 
 
 def reliability_table(
-    comparison: Comparison, keys: Mapping[str, Key], tallies: Mapping[str, BinnedSums]
+    comparison: Comparison, variables: Mapping[str, BinVariable], sums: Mapping[str, BinnedSums]
 ) -> xr.Dataset:
-    whole, parts = overall(comparison, keys, tallies), []
+    whole, parts = score_table(comparison, variables, sums), []
     for stage in STAGES:
-        found = from_sums(keys[stage].binning.finish(tallies[stage])[0])
+        found = from_sums(variables[stage].binning.finish(sums[stage])[0])
         parts.append(
             found.assign(sigma=found["value"])[["count", "sigma", "mae", "rmse"]].add_suffix(stage)
         )
@@ -209,22 +216,22 @@ def reliability_table(
     table = table.assign_coords(level=np.divide(LEVELS, 100)).assign(
         whole[["ece", "ece_uncalibrated"]]
     )
-    return _described(table, comparison, "reliability")
+    return _with_attrs(table, comparison, "reliability")
 
 
-def scatter_table(comparison: Comparison, tally: BinnedSums) -> xr.Dataset:
-    rows, columns = (tally.sums.index.get_level_values(level) for level in (0, 1))
+def scatter_table(comparison: Comparison, sums: BinnedSums) -> xr.Dataset:
+    rows, columns = (sums.sums.index.get_level_values(level) for level in (0, 1))
     bins = np.arange(min(rows.min(), columns.min()), max(rows.max(), columns.max()) + 1)
     counts = np.zeros((len(bins), len(bins)), np.int64)
-    counts[rows - bins[0], columns - bins[0]] = tally.sums["count"]
-    axes = dict.fromkeys(("reference", "estimate"), tally.position(bins + 0.5))
-    return _described(xr.Dataset({"count": (tuple(axes), counts)}, axes), comparison, "scatter")
+    counts[rows - bins[0], columns - bins[0]] = sums.sums["count"]
+    axes = dict.fromkeys(("reference", "estimate"), sums.position(bins + 0.5))
+    return _with_attrs(xr.Dataset({"count": (tuple(axes), counts)}, axes), comparison, "scatter")
 
 
-def _described(table: xr.Dataset, comparison: Comparison, kind: str) -> xr.Dataset:
+def _with_attrs(table: xr.Dataset, comparison: Comparison, kind: str) -> xr.Dataset:
     for name, variable in table.items():
         if about := _ALL.get(str(name).removesuffix(STAGES[1])):
-            units = comparison.view.units if about[1] else "1"
+            units = comparison.validated.units if about[1] else "1"
             variable.attrs = {"long_name": about[0], **({"units": units} if units else {})}
     return table.assign_attrs(comparison.attrs(kind))
 
@@ -249,7 +256,7 @@ def score_objects(
     polygons
         As for `zonal`.
     classes
-        Edges, or a number of classes with equally many polygons. By default, heights are cut at
+        EdgeSums, or a number of classes with equally many polygons. By default, heights are cut at
         2, 10 and 20 m, and other targets into four. The outer classes are open-ended.
 
     Returns
@@ -257,40 +264,40 @@ def score_objects(
     ``object_accuracy`` and ``area_accuracy``; ``confusion`` in polygons and ``confusion_area`` in
     hectares; and each ``object``'s ``estimate``, ``reference`` and ``area``, by its row number.
     """
-    view = ValidatedMap.of(data, "score_objects", target)
-    default = _HEIGHT_CLASSES if is_height(view.name) and view.units == "m" else 4
+    validated = ValidatedMap.of(data, "score_objects", target)
+    default = _HEIGHT_CLASSES if is_height(validated.name) and validated.units == "m" else 4
     binning = Binning.of(default if classes is None else classes, "classes")
-    zones = Zones.of(polygons, view.grid, "polygons")
-    comparison = Comparison.of(view, reference, include_seen, label_options)
+    zones = Zones.of(polygons, validated.grid, "polygons")
+    comparison = Comparison.of(validated, reference, include_seen, label_options)
 
     def layers(window: Window) -> list[np.ndarray]:
-        truth = comparison.truth(window)
-        (estimate,) = read(view.layers[:1], window) if np.isfinite(truth).any() else [truth]
-        return [0 * (estimate + truth), estimate, truth]
+        labels = comparison.read_labels(window)
+        (estimate,) = read(validated.layers[:1], window) if np.isfinite(labels).any() else [labels]
+        return [0 * (estimate + labels), estimate, labels]
 
-    sums = zones.sums(view, layers)
+    sums = zones.sums(validated, layers)
     if not len(rows := np.flatnonzero(sums.pixels)):
         raise XchmError(
             "No polygon holds a mapped pixel with a label that the model has not seen. Check that "
             "the polygons cover the reference, or pass include_seen=True."
         )
-    estimate, truth = sums.layers[:, rows] / sums.pixels[rows]
-    area = sums.pixels[rows] * pixel_metres(view.grid).prod(0).mean() / 1e4
+    estimate, labels = sums.layers[:, rows] / sums.pixels[rows]
+    area = sums.pixels[rows] * pixel_metres(validated.grid).prod(0).mean() / 1e4
     edges = binning.edges
     if edges is None:
-        edges = np.quantile(truth, np.linspace(0, 1, (binning.count or 0) + 1))
-    found = tuple(np.searchsorted(edges[1:-1], means, "right") for means in (truth, estimate))
+        edges = np.quantile(labels, np.linspace(0, 1, (binning.count or 0) + 1))
+    found = tuple(np.searchsorted(edges[1:-1], means, "right") for means in (labels, estimate))
     counts, areas = np.zeros((len(edges) - 1,) * 2, np.int64), np.zeros((len(edges) - 1,) * 2)
     np.add.at(counts, found, 1)
     np.add.at(areas, found, area)
-    dims, units = ("reference_class", "estimated_class"), {"units": view.units or ""}
+    dims, units = ("reference_class", "estimated_class"), {"units": validated.units or ""}
     variables = {
         "object_accuracy": counts.trace() / counts.sum(),
         "area_accuracy": areas.trace() / areas.sum(),
         "confusion": (dims, counts),
         "confusion_area": (dims, areas, {"units": "ha"}),
         "estimate": ("object", estimate, units),
-        "reference": ("object", truth, units),
+        "reference": ("object", labels, units),
         "area": ("object", area, {"units": "ha"}),
     }
     coords = {dim: (dim, edges[:-1], units | {"long_name": "lower edge"}) for dim in dims}

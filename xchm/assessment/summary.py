@@ -79,21 +79,23 @@ def summary(data: xr.Dataset, /, *, target: str | None = None) -> xr.Dataset:
     The ``count`` of mapped pixels, and over those the ``mean`` and ``quantiles`` of the target,
     the mean ``sigma``, ``aleatoric`` and ``epistemic`` variance, and the ``unfamiliar`` share.
     """
-    view = ValidatedMap.of(data, "summary", target, years=True)
-    parts = [name for name in _PARTS if name in view.data]
+    validated = ValidatedMap.of(data, "summary", target, years=True)
+    parts = [name for name in _PARTS if name in validated.data]
 
-    def tally(estimate: Any, variance: Any, flag: Any, *others: Any) -> BinnedSums:
-        coded = fine_bins(estimate)
+    def count_pixels(estimate: Any, variance: Any, flag: Any, *others: Any) -> BinnedSums:
+        index = fine_bins(estimate)
         terms = {"sigma": np.sqrt(variance), "unfamiliar": flag_share(flag)}
-        return histogram(estimate, coded, terms | dict(zip(parts, others, strict=True)))
+        return histogram(estimate, index, terms | dict(zip(parts, others, strict=True)))
 
     tables = []
-    for found in _tally_years(view, [*view.layers, *(view.data[n].variable for n in parts)], tally):
+    for found in _sums_by_year(
+        validated, [*validated.layers, *(validated.data[n].variable for n in parts)], count_pixels
+    ):
         totals = found.sums.sum()
         means = (totals.drop("count") / (totals["count"] or np.nan)).rename({"value": "mean"})
         quantiles = "quantile", found.quantiles(_QUANTILES)
         tables.append(xr.Dataset({"count": int(totals["count"]), **means, "quantiles": quantiles}))
-    return _by_year(view, tables, "summary").assign_coords(quantile=list(_QUANTILES))
+    return _by_year(validated, tables, "summary").assign_coords(quantile=list(_QUANTILES))
 
 
 def epistemic_ratio(data: xr.Dataset, /) -> xr.Dataset:
@@ -105,43 +107,46 @@ def epistemic_ratio(data: xr.Dataset, /) -> xr.Dataset:
     -------
     The ``count`` of pixels a ``bin``, the ``median`` ratio, and the ``share_over_1``.
     """
-    view = ValidatedMap.of(data, "epistemic_ratio", years=True)
-    if not set(_PARTS) <= view.data.keys():
+    validated = ValidatedMap.of(data, "epistemic_ratio", years=True)
+    if not set(_PARTS) <= validated.data.keys():
         raise XchmError("epistemic_ratio needs a map's aleatoric and epistemic variables.")
     binning = Binning(_RATIO_EDGES)
 
-    def tally(estimate: Any, variance: Any, aleatoric: Any, epistemic: Any) -> BinnedSums:
+    def count_pixels(estimate: Any, variance: Any, aleatoric: Any, epistemic: Any) -> BinnedSums:
         logs = np.log10(epistemic.clip(min=1e-30)) - np.log10(aleatoric.clip(min=1e-30))
         return histogram(logs.clip(-5, 5), fine_bins(logs.clip(-5, 5)))
 
     tables = []
-    layers = [*view.layers[:2], *(view.data[name].variable for name in _PARTS)]
-    for found in _tally_years(view, layers, tally):
-        places = binning.code(10 ** found.position(found.sums.index + 0.5)).places
+    layers = [*validated.layers[:2], *(validated.data[name].variable for name in _PARTS)]
+    for found in _sums_by_year(validated, layers, count_pixels):
+        places = binning.assign(10 ** found.position(found.sums.index + 0.5)).places
         counts = np.bincount(places, found.sums["count"], len(_RATIO_EDGES) - 1).astype(np.int64)
         over = counts[_RATIO_EDGES[:-1] >= 1].sum() / (counts.sum() or np.nan)
         facts = {"median": 10 ** found.quantiles(0.5), "share_over_1": over}
         tables.append(xr.Dataset({"count": ("bin", counts), **facts}))
     edges = {"lower": ("bin", _RATIO_EDGES[:-1]), "upper": ("bin", _RATIO_EDGES[1:])}
-    return _by_year(view, tables, "epistemic_ratio").assign_coords(edges)
+    return _by_year(validated, tables, "epistemic_ratio").assign_coords(edges)
 
 
-def _tally_years(
-    view: ValidatedMap, layers: Sequence[xr.Variable], tally: Callable[..., BinnedSums]
+def _sums_by_year(
+    validated: ValidatedMap, layers: Sequence[xr.Variable], count_pixels: Callable[..., BinnedSums]
 ) -> list[BinnedSums]:
-    """``tally`` takes the mapped pixels of the layers, which start with estimate and variance."""
+    """``count_pixels`` takes the mapped pixels of the layers, which start with estimate and variance."""
 
     def work(window: Window) -> list[BinnedSums]:
         found = [part.reshape(-1, *part.shape[-2:]) for part in read(layers, window)]
-        mapped = np.isfinite(view.check(*found[:2]))
-        return [tally(*(part[year][known] for part in found)) for year, known in enumerate(mapped)]
+        mapped = np.isfinite(validated.check(*found[:2]))
+        return [
+            count_pixels(*(part[year][known] for part in found))
+            for year, known in enumerate(mapped)
+        ]
 
     tiles = map_windows(work, list(tiling(layers[0]).values()), "Summarising")
     return reduce(lambda old, new: list(map(BinnedSums.merged, old, new, strict=True)), tiles)
 
 
-def _by_year(view: ValidatedMap, tables: list[xr.Dataset], kind: str) -> xr.Dataset:
+def _by_year(validated: ValidatedMap, tables: list[xr.Dataset], kind: str) -> xr.Dataset:
     table = tables[0]
-    if "year" in view.data.dims:
-        table = xr.concat(tables, "year").assign_coords(year=view.data["year"].values)
-    return table.assign_attrs(view.table_attrs(kind))
+    if "year" in validated.data.dims:
+        table = xr.concat(tables, "year").assign_coords(year=validated.data["year"].values)
+    return table.assign_attrs(validated.table_attrs(kind))

@@ -220,7 +220,7 @@ def _posterior(axes: Any, test: xr.Dataset, rope: float, degrees: int) -> None:
     axes.spines["left"].set_visible(False)
 
 
-DRAWERS: dict[str, Callable[[Figure, xr.Dataset], None]] = {
+DRAW_TABLE: dict[str, Callable[[Figure, xr.Dataset], None]] = {
     "methods": _methods,
     "score": _score,
     "error_by": _error_by,

@@ -222,7 +222,7 @@ def _pool(threads: int, process: int) -> ThreadPoolExecutor:
 def map_windows[T, R](work: Callable[[T], R], windows: Sequence[T], title: str) -> Iterator[R]:
     """The results in order, with only a few of them held at a time."""
     threads = min(thread_count(), _MOST_THREADS * (1 + on_cluster()))
-    pool, running = ThreadPoolExecutor(threads, "xchm-sweep"), deque[Future[R]]()
+    pool, running = ThreadPoolExecutor(threads, "xchm-windows"), deque[Future[R]]()
     counted = progress_bar(title, windows, unit="tile", delay=2)
     try:
         with small_gdal_cache():
@@ -237,15 +237,15 @@ def map_windows[T, R](work: Callable[[T], R], windows: Sequence[T], title: str) 
 
 
 @contextmanager
-def computed(view: ValidatedMap) -> Iterator[ValidatedMap]:
+def computed(validated: ValidatedMap) -> Iterator[ValidatedMap]:
     """Not by ``to_zarr``: a cluster's workers can't write to this machine's disk."""
     import dask.array as da
 
-    if all(sliceable(layer) is not None for layer in view.layers):
-        yield view
+    if all(sliceable(layer) is not None for layer in validated.layers):
+        yield validated
         return
-    layers = {str(n): v.variable for n, v in view.data.items() if v.dims[-2:] == ("y", "x")}
-    windows = list(tiling(view.layers[0]).values())
+    layers = {str(n): v.variable for n, v in validated.data.items() if v.dims[-2:] == ("y", "x")}
+    windows = list(tiling(validated.layers[0]).values())
     with temporary_folder("map") as folder:
         empty = {
             n: (v.dims, da.empty(v.shape, dtype=v.dtype, chunks=SIDE)) for n, v in layers.items()
@@ -258,4 +258,4 @@ def computed(view: ValidatedMap) -> Iterator[ValidatedMap]:
             xr.Dataset(tile).to_zarr(folder, region=region, consolidated=False)
         stored = xr.open_zarr(folder, consolidated=False)
         ready = {name: layer.copy(data=stored[name].data) for name, layer in layers.items()}
-        yield ValidatedMap(view.data.assign(ready), view.grid, view.name)
+        yield ValidatedMap(validated.data.assign(ready), validated.grid, validated.name)

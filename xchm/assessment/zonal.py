@@ -19,7 +19,7 @@ from xchm.errors import XchmError
 if TYPE_CHECKING:
     from geopandas import GeoDataFrame
 
-    from xchm.assessment.zonal_sums import Sums
+    from xchm.assessment.zonal_sums import ZonalSums
 
 COLUMNS = "mean", "std_error", "lower", "upper", "mapped", "unfamiliar"
 _POLYGONAL = -1, 3, 6, 7  # Shapely's numbers for none, polygons, multipolygons and collections.
@@ -62,30 +62,30 @@ def zonal(
     0.5
     """
     check_level(level)
-    view = ValidatedMap.of(data, "zonal", target)
-    zones = Zones.of(polygons, view.grid, "polygons", layer)
+    validated = ValidatedMap.of(data, "zonal", target)
+    zones = Zones.of(polygons, validated.grid, "polygons", layer)
     if taken := [name for name in zones.table.columns if str(name).lower() in COLUMNS]:
         raise XchmError(
             f"The polygons already have the columns {taken}. Drop them, or use .rename(columns=)."
         )
-    return zones.table.assign(**stand_means(view, zones, level))
+    return zones.table.assign(**stand_means(validated, zones, level))
 
 
-def stand_means(view: ValidatedMap, zones: Zones, level: float) -> dict[str, np.ndarray]:
+def stand_means(validated: ValidatedMap, zones: Zones, level: float) -> dict[str, np.ndarray]:
     """`COLUMNS`."""
     import shapely
 
     def layers(window: Window) -> list[np.ndarray]:
-        estimate, variance, flag = read(view.layers, window)
-        estimate = view.check(estimate, variance)
+        estimate, variance, flag = read(validated.layers, window)
+        estimate = validated.check(estimate, variance)
         sigma = np.sqrt(np.where(np.isfinite(estimate) & (variance > 0), variance, np.nan))
         return [sigma, estimate, flag_share(flag)]
 
-    sums = zones.sums(view, layers)
+    sums = zones.sums(validated, layers)
     pixels = np.where(sums.pixels > 0, sums.pixels, np.nan)
     (mean, unfamiliar), error = sums.layers / pixels, np.sqrt(sums.variance) / pixels
-    reach = view.errors.correlation.factor(level) * error
-    lower, upper = np.clip([mean - reach, mean + reach], view.floor, view.ceiling)
+    reach = validated.errors.correlation.factor(level) * error
+    lower, upper = np.clip([mean - reach, mean + reach], validated.floor, validated.ceiling)
     mapped = np.nan_to_num(pixels / shapely.area(zones.shapes)).round(6)
     return dict(zip(COLUMNS, (mean, error, lower, upper, mapped, unfamiliar), strict=True))
 
@@ -146,10 +146,16 @@ class Zones:
                 "their CRS.".format(*edges, crs=self.table.crs.name)
             )
         found, starts = np.unique(places, return_index=True)
-        keys = list(windows)
-        return {keys[i]: some for i, some in zip(found, np.split(rows, starts[1:]), strict=True)}
+        variables = list(windows)
+        return {
+            variables[i]: some for i, some in zip(found, np.split(rows, starts[1:]), strict=True)
+        }
 
-    def sums(self, view: ValidatedMap, read: Callable[[Window], list[np.ndarray]]) -> Sums:
+    def sums(
+        self, validated: ValidatedMap, read: Callable[[Window], list[np.ndarray]]
+    ) -> ZonalSums:
         from xchm.assessment.zonal_sums import sum_over_zones
 
-        return sum_over_zones(view, self.shapes, self.within(tiling(view.layers[0])), read, 2)
+        return sum_over_zones(
+            validated, self.shapes, self.within(tiling(validated.layers[0])), read, 2
+        )

@@ -12,12 +12,12 @@ from xchm.assessment.validated_map import ValidatedMap, map_windows, tiling
 from xchm.core.grid import pixel_metres
 from xchm.core.jit import kernel
 from xchm.core.windows import Window
-from xchm.uncertainty.areal_variance import Piece, variance_between, variance_within
+from xchm.uncertainty.areal_variance import ZonePart, variance_between, variance_within
 
 _ROUNDING = 1e-9
 
 
-class Sums(NamedTuple):
+class ZonalSums(NamedTuple):
     """A row a polygon. ``pixels`` is its area where σ is known."""
 
     pixels: np.ndarray
@@ -26,20 +26,20 @@ class Sums(NamedTuple):
 
 
 def sum_over_zones(
-    view: ValidatedMap,
+    validated: ValidatedMap,
     shapes: np.ndarray,
     members: dict[tuple[int, int], np.ndarray],
     read: Callable[[Window], list[np.ndarray]],
     count: int,
-) -> Sums:
+) -> ZonalSums:
     """``read`` gives σ, NaN for pixels to leave out, and ``count`` layers to sum."""
-    windows, correlation = tiling(view.layers[0]), view.errors.correlation
-    size = pixel_metres(view.grid)[:, len(view.grid.y) // 2]
+    windows, correlation = tiling(validated.layers[0]), validated.errors.correlation
+    size = pixel_metres(validated.grid)[:, len(validated.grid.y) // 2]
     parts = correlation.decays(size), np.array(correlation.shares)
     waiting = np.bincount(np.concatenate(list(members.values())), minlength=len(shapes))
     is_cut = waiting > 1
 
-    def work(tile: tuple[int, int]) -> tuple[np.ndarray, np.ndarray, dict[int, Piece]]:
+    def work(tile: tuple[int, int]) -> tuple[np.ndarray, np.ndarray, dict[int, ZonePart]]:
         rows, window = members[tile], windows[tile]
         boxes = _boxes(shapes[rows], window)
         rows, boxes = (a[(boxes[:, 1::2] > boxes[:, ::2]).all(1)] for a in (rows, boxes))
@@ -52,7 +52,7 @@ def sum_over_zones(
             _sum_all(sums, *facts, *parts)
             for i in np.flatnonzero(is_cut[rows]):
                 deviations = _sum_one(np.zeros(count + 1), i, *facts)
-                pieces[rows[i]] = Piece.of(tile, boxes[i, 0], boxes[i, 2], deviations, parts[0])
+                pieces[rows[i]] = ZonePart.of(tile, boxes[i, 0], boxes[i, 2], deviations, parts[0])
         return rows, sums, pieces
 
     totals, open_zones = np.zeros((len(shapes), count + 2)), defaultdict(list)
@@ -65,7 +65,7 @@ def sum_over_zones(
         for row in touched[(waiting[touched] == 0) & is_cut[touched]]:
             if found := open_zones.pop(row, None):
                 totals[row, -1] += variance_between(found, *parts)
-    return Sums(totals[:, 0], totals[:, 1:-1].T, totals[:, -1])
+    return ZonalSums(totals[:, 0], totals[:, 1:-1].T, totals[:, -1])
 
 
 def _boxes(shapes: np.ndarray, window: Window) -> np.ndarray:

@@ -14,7 +14,7 @@ import numpy as np
 CELL = 4  # `cells.average` is written for this size.
 _REACH = 5  # In cells.
 HALO = (_REACH + 1) * CELL - 1
-_RARE_AROUND = 90  # The neighbourhood's mean percentile of rarity.
+_RARE_AROUND = 90  # The neighbourhood's mean percentile of negative_log_density.
 _FAR = 2.0  # For each band, how far past the training cells' rarest one cell may lie.
 _DARK = 100
 _CELLS_A_PART, _MOST_PARTS, _NOISE = 150, 16, 3e-4
@@ -40,7 +40,7 @@ class Applicability(msgspec.Struct, frozen=True):
         if any(a > b for a, b in pairwise(self.rarities)):
             raise ValueError("the familiar imagery's rarities must rise")
 
-    def rarity(self, spectra: np.ndarray) -> np.ndarray:
+    def negative_log_density(self, spectra: np.ndarray) -> np.ndarray:
         """Of (band, ...)."""
         from xchm.uncertainty.kernels import log_densities
 
@@ -53,10 +53,10 @@ class Applicability(msgspec.Struct, frozen=True):
     def flags(self, pixels: np.ndarray, corner: tuple[int, int]) -> np.ndarray:
         """For int16 (date, band, y, x), whose first pixel has this row and column in its CRS."""
         spectra, seen = describe(cell_means(pixels, corner))
-        rarity = self.rarity(spectra)
-        percentiles = np.searchsorted(self.rarities, rarity) * seen
+        negative_log_density = self.negative_log_density(spectra)
+        percentiles = np.searchsorted(self.rarities, negative_log_density) * seen
         rare_around = _sums_around(percentiles - _RARE_AROUND * seen) > 0
-        far = rarity > self.rarities[-1] + _FAR * len(spectra)
+        far = negative_log_density > self.rarities[-1] + _FAR * len(spectra)
         rows, columns = cells_of(pixels.shape[2:], corner)
         return (far | rare_around).take(columns, 1).take(rows, 0)
 
@@ -121,5 +121,5 @@ def fit_applicability(spectra: np.ndarray, cells: int) -> Applicability:
         for a in (mixture.means_, matrices)
     )
     found = Applicability(tuple(peaks.round(5).tolist()), next(rows), next(rows), (0.0,) * 100)
-    rarities = np.percentile(found.rarity(spectra), _PERCENTILES).round(5)
+    rarities = np.percentile(found.negative_log_density(spectra), _PERCENTILES).round(5)
     return msgspec.structs.replace(found, rarities=tuple(rarities.tolist()))

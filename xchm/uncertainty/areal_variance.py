@@ -43,7 +43,7 @@ def variance_within(deviations: np.ndarray, decays: np.ndarray, shares: np.ndarr
     return total
 
 
-class Edges(NamedTuple):
+class EdgeSums(NamedTuple):
     """How a piece looks from outside along one axis, on which it spans ``first`` to ``last``.
 
     ``before`` and ``after`` are (pixel along the edge, part), from pixel ``offset``.
@@ -56,28 +56,28 @@ class Edges(NamedTuple):
     after: np.ndarray
 
 
-class Piece(NamedTuple):
+class ZonePart(NamedTuple):
     """The part of a zone in the tile with this ``row`` and ``column``."""
 
     row: int
     column: int
-    down: Edges
-    across: Edges
+    down: EdgeSums
+    across: EdgeSums
 
     @classmethod
     def of(
         cls, tile: tuple[int, int], top: int, left: int, deviations: np.ndarray, decays: np.ndarray
-    ) -> Piece:
-        def edges(values: np.ndarray, first: int, offset: int, decay: np.ndarray) -> Edges:
+    ) -> ZonePart:
+        def edges(values: np.ndarray, first: int, offset: int, decay: np.ndarray) -> EdgeSums:
             fading = decay ** np.arange(values.shape[1])[:, None]
             last = first + values.shape[1] - 1
-            return Edges(first, last, offset, values @ fading, values @ fading[::-1])
+            return EdgeSums(first, last, offset, values @ fading, values @ fading[::-1])
 
         down = edges(deviations.T, top, left, decays[0])
         return cls(*tile, down, edges(deviations, left, top, decays[1]))
 
 
-def variance_between(pieces: Sequence[Piece], decays: np.ndarray, shares: np.ndarray) -> float:
+def variance_between(pieces: Sequence[ZonePart], decays: np.ndarray, shares: np.ndarray) -> float:
     """What pairs of pixels in different pieces add."""
     ordered = sorted(pieces, key=lambda piece: (piece.column, piece.row))
     columns = [list(group) for _, group in groupby(ordered, lambda piece: piece.column)]
@@ -87,7 +87,7 @@ def variance_between(pieces: Sequence[Piece], decays: np.ndarray, shares: np.nda
     return 2 * float(pairs @ shares)
 
 
-def _between(lanes: list[list[Edges]], onwards: np.ndarray, along: np.ndarray) -> np.ndarray:
+def _between(lanes: list[list[EdgeSums]], onwards: np.ndarray, along: np.ndarray) -> np.ndarray:
     """Sweep over lanes that follow one another, carrying all that lies behind."""
     pairs, every = np.zeros(len(along)), [edges for lane in lanes for edges in lane]
     if len(lanes) == 1:

@@ -20,7 +20,7 @@ _ROUND_STEPS = 1, 2, 5, 10
 _ROUND_BINS = 12
 
 
-class Coded(NamedTuple):
+class BinIndex(NamedTuple):
     """Each value's place in ``bins``, or -1. Fine bin n starts at n × base ** ``power``."""
 
     places: np.ndarray
@@ -63,10 +63,10 @@ class BinnedSums(NamedTuple):
         return means.to_numpy()[counts.searchsorted(np.multiply(probabilities, counts.iloc[-1]))]
 
 
-def fine_bins(values: np.ndarray, most: int = _MOST_FINE_BINS, base: int = 10) -> Coded:
+def fine_bins(values: np.ndarray, most: int = _MOST_FINE_BINS, base: int = 10) -> BinIndex:
     known = np.isfinite(values)
     if not known.any():
-        return Coded(np.full(values.shape, -1), np.empty(0, np.int64), 0)
+        return BinIndex(np.full(values.shape, -1), np.empty(0, np.int64), 0)
     some = values if known.all() else values[known]
     low, high = float(some.min()), float(some.max())
     span = max(high - low, 1e-3 * max(high, -low), 1e-20)
@@ -74,7 +74,7 @@ def fine_bins(values: np.ndarray, most: int = _MOST_FINE_BINS, base: int = 10) -
     first, last = np.floor(_shifted(np.array([low, high]), -power, base))
     places = np.floor(_shifted(values.astype(float), -power, base)) - first
     bins = np.arange(int(first), int(last) + 1)
-    return Coded(np.where(known, places, -1).astype(np.int32), bins, power)
+    return BinIndex(np.where(known, places, -1).astype(np.int32), bins, power)
 
 
 def _shifted(values: np.ndarray, power: int, base: int) -> np.ndarray:
@@ -82,16 +82,18 @@ def _shifted(values: np.ndarray, power: int, base: int) -> np.ndarray:
     return values * float(base**power) if power >= 0 else values / float(base**-power)
 
 
-def add_values(sums: pd.DataFrame, values: np.ndarray, coded: Coded) -> BinnedSums:
+def add_values(sums: pd.DataFrame, values: np.ndarray, index: BinIndex) -> BinnedSums:
     """Label a tile's sums with their bins, and add the sum of the binned ``value``."""
-    sums = sums.assign(value=coded.sums(values)).set_axis(coded.bins)
-    return BinnedSums(sums[sums["count"] > 0].sort_index(), coded.power)
+    sums = sums.assign(value=index.sums(values)).set_axis(index.bins)
+    return BinnedSums(sums[sums["count"] > 0].sort_index(), index.power)
 
 
-def histogram(values: np.ndarray, coded: Coded, terms: dict[str, Any] | None = None) -> BinnedSums:
+def histogram(
+    values: np.ndarray, index: BinIndex, terms: dict[str, Any] | None = None
+) -> BinnedSums:
     columns = {"count": None, **(terms or {})}
-    sums = {name: coded.sums(column) for name, column in columns.items()}
-    return add_values(pd.DataFrame(sums), values, coded)
+    sums = {name: index.sums(column) for name, column in columns.items()}
+    return add_values(pd.DataFrame(sums), values, index)
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,23 +133,23 @@ class Binning:
             return (values - start) % self.period + start
         return values
 
-    def code(self, values: np.ndarray) -> Coded:
+    def assign(self, values: np.ndarray) -> BinIndex:
         """Bins hold their lower edge, and the last both, as NumPy's do."""
         if (edges := self.edges) is not None:
             places = np.searchsorted(edges[:-1], values, "right") - 1
-            return Coded(np.where(values <= edges[-1], places, -1), np.arange(len(edges) - 1), 0)
+            return BinIndex(np.where(values <= edges[-1], places, -1), np.arange(len(edges) - 1), 0)
         if self.whole:
             places, classes = pd.factorize(values)
-            return Coded(places, classes.astype(np.int64), 0)
+            return BinIndex(places, classes.astype(np.int64), 0)
         return fine_bins(values)
 
-    def finish(self, tally: BinnedSums) -> tuple[pd.DataFrame, np.ndarray, np.ndarray]:
+    def finish(self, fine_sums: BinnedSums) -> tuple[pd.DataFrame, np.ndarray, np.ndarray]:
         """The final bins' sums, and their lower and upper edges. A class's are equal."""
-        fine = tally.sums.index.get_level_values(0).to_numpy()
+        fine = fine_sums.sums.index.get_level_values(0).to_numpy()
         if self.edges is not None:
             numbers, edges = fine, self.edges
         elif self.whole and len(fine) <= _MOST_CLASSES:
-            return tally.sums.reset_index(drop=True), fine.astype(float), fine.astype(float)
+            return fine_sums.sums.reset_index(drop=True), fine.astype(float), fine.astype(float)
         else:
             first, span = fine[0], fine[-1] - fine[0] + 1
             if self.count:
@@ -157,8 +159,8 @@ class Binning:
                 first = first // step * step
                 count = (fine[-1] - first) // step + 1
             numbers = (fine - first) // step
-            edges = tally.position(first + step * np.arange(count + 1))
-        sums = tally.sums.groupby(numbers).sum().reindex(range(len(edges) - 1), fill_value=0)
+            edges = fine_sums.position(first + step * np.arange(count + 1))
+        sums = fine_sums.sums.groupby(numbers).sum().reindex(range(len(edges) - 1), fill_value=0)
         return sums, edges[:-1], edges[1:]
 
 

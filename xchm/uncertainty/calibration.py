@@ -71,7 +71,7 @@ class Residuals(msgspec.Struct, frozen=True):
         low, high = self._at(np.array([1 - level, 1 + level]) / 2).T
         return np.array([low.clip(max=0), high.clip(min=0)])
 
-    def less(self, other: Residuals) -> Residuals:
+    def minus(self, other: Residuals) -> Residuals:
         """Of the standardised difference of two independent errors."""
         middles = (_PROBABILITIES[1:] + _PROBABILITIES[:-1]) / 2
         differences = np.subtract.outer(self._at(middles), other._at(middles)) / 2**0.5
@@ -138,7 +138,7 @@ def _follow(variance: np.ndarray, knots: object, values: object) -> np.ndarray:
     return variance * np.exp(np.interp(np.log(variance), start, end - start))
 
 
-def trust(blocks: np.ndarray, has_earlier: bool) -> float:
+def data_weight(blocks: np.ndarray, has_earlier: bool) -> float:
     """The weight of these pixels, by their blocks' numbers, against what was known before."""
     samples = np.minimum(np.unique(blocks, return_counts=True)[1], _SAMPLES_A_BLOCK).sum()
     return float(samples / (samples + (_EARLIER_WORTH if has_earlier else _GAUSSIAN_WORTH)))
@@ -173,7 +173,7 @@ def calibrate(
     values = np.maximum.accumulate(supported * _follow(start(knots), claimed, curve))
     standardised = (labels - estimate) / np.sqrt(_follow(raw, knots, values))
     residuals = fit_residuals(estimate, standardised, count)
-    residuals = residuals.blended(start.residuals, trust(blocks, earlier is not None))
+    residuals = residuals.blended(start.residuals, data_weight(blocks, earlier is not None))
     return Calibration(tuple(knots.tolist()), tuple(values.tolist()), residuals)
 
 

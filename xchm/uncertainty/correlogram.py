@@ -3,7 +3,7 @@
 import msgspec
 import numpy as np
 
-from xchm.uncertainty.calibration import trust
+from xchm.uncertainty.calibration import data_weight
 
 EVERYWHERE = 1e12  # The range of an error that a whole map shares.
 _RANGES = np.array([0, 1.5, 4, 12, 36, 108])  # In pixels.
@@ -70,7 +70,7 @@ def fit_correlation(
     found = (products + _PRIOR_PAIRS * prior) / (pairs + _PRIOR_PAIRS)
     # Few small blocks understate the correlation.
     blocks, count = np.unique(places[:, 0], return_inverse=True)[1], len(np.unique(places[:, 0]))
-    weight = min(trust(blocks, earlier is not None), count / (count + _PRIOR_BLOCKS))
+    weight = min(data_weight(blocks, earlier is not None), count / (count + _PRIOR_BLOCKS))
     found = prior + weight * (found - prior)
     shares = nnls(np.vstack([basis, np.full(len(ranges), 1e3)]), np.append(found, 1e3))[0]
     unknown = np.sum(np.bincount(blocks, z) ** 2) / len(z) ** 2
