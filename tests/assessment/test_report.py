@@ -110,6 +110,8 @@ def test_a_report_is_whole_in_itself_and_keeps_text_as_text(
         out.chm.report(path, height, clouds=xchm.sample.forest(8, 2, year=2020)[0], overwrite=True)
     with pytest.raises(XchmError, match="need a reference"):
         out.chm.report(tmp_path / "other.html", dem=flat)
+    with pytest.raises(XchmError, match="need a reference"):
+        out.chm.report(tmp_path / "other.html", night=True)
 
 
 def test_the_report_command(scene, expected, tmp_path, monkeypatch, capsys):

@@ -1,3 +1,6 @@
+from functools import partial
+from inspect import signature
+
 import dask
 import geopandas as gpd
 import numpy as np
@@ -5,6 +8,7 @@ import pandas as pd
 import pytest
 import rioxarray
 import scoringrules
+import shapely
 import xarray as xr
 from affine import Affine
 from hypothesis import given
@@ -225,7 +229,28 @@ def test_wrong_calls_name_the_fix(case):
         ),
         "Can't open slope.tif": lambda: out.chm.error_by("slope.tif", truth),
         "map is NaN": lambda: out.chm.score(truth[:5, :5]),
-        "unknown": lambda: out.chm.score(truth, agregate="max"),
     }.items():
         with dask.config.set(scheduler="synchronous"), pytest.raises(XchmError, match=message):
             call()
+    with pytest.raises(TypeError, match="Did you mean 'aggregate'"):
+        out.chm.score(truth, agregate="max")
+
+
+@pytest.mark.parametrize(
+    "verb", ["score", "reliability", "error_by", "scatter", "score_objects", "plot", "report"]
+)
+def test_each_verb_shows_and_uses_the_label_options(case, verb, tmp_path):
+    out, truth = case
+    first = {
+        "error_by": [truth],
+        "score_objects": [shapely.box(*out.rio.bounds())],
+        "report": [tmp_path / "report.html"],
+    }.get(verb, [])
+    call = partial(getattr(out.chm, verb), *first, truth)
+    shown = signature(getattr(xchm, verb)).parameters
+    names = "units aggregate ceiling crs column layer cell rh sensitivity power_beams night slack"
+    assert set(names.split()) <= shown.keys()
+    assert all(parameter.kind != parameter.VAR_KEYWORD for parameter in shown.values())
+    for name in "aggregate", "ceiling", "crs", "cell", "rh", "sensitivity", "slack":
+        with pytest.raises(LabelError, match=f"{name}="):
+            call(**{name: "wrong"})

@@ -1,1 +1,1 @@
-"""What a finished map says about its errors."""
+"""Assess a finished map: its scores, intervals, stand means, change, figures and report."""

@@ -1,6 +1,8 @@
-"""The difference between two maps, and where it is more than their errors."""
+"""Subtract one map from another, and flag where the difference exceeds their errors."""
 
 from dataclasses import replace
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ from xchm.core.validation import LANDSCAPE, SIMULATED
 from xchm.errors import XchmError
 from xchm.mapping.attributes import raster_attrs
 
-_COPIED = "Conventions", "source", "xchm_format", SIMULATED, LANDSCAPE
+_COPIED_ATTRS = "Conventions", "source", "xchm_format", SIMULATED, LANDSCAPE
 
 
 def change(
@@ -26,20 +28,28 @@ def change(
     correlation: float = 0.0,
     target: str | None = None,
 ) -> xr.Dataset:
-    """This map less an ``earlier`` one, lazily, where both are mapped.
+    """Subtract an earlier map from this one, where both are mapped.
 
     Parameters
     ----------
-    alpha
-        The share of unchanged pixels that may be flagged.
-    correlation
-        Of a pixel's errors in the two maps. The default, 0, takes them as independent. A model
-        tends to repeat its errors, which then cancel, so this flags less than ``alpha``.
+    data : xarray.Dataset
+        The later map. It may have several years.
+    earlier : xarray.Dataset
+        The earlier map, of one year, on the same grid and with the same target.
+    alpha : float, default 0.05
+        The share of unchanged pixels that may be flagged as significant.
+    correlation : float, default 0.0
+        The correlation between a pixel's errors in the two maps. Zero means that they are
+        independent. A model tends to repeat its errors, which then cancel, so the default flags
+        fewer unchanged pixels than ``alpha``.
+    target : str, optional
+        The variable to use, if the maps have several targets.
 
     Returns
     -------
-    A map of ``change``, its ``variance``, and the flags ``significant`` and ``unfamiliar``. It
-    works with `interval`, `zonal`, `plot` and `to_zarr`.
+    xarray.Dataset
+        A map of ``change``, its ``variance``, and the flags ``significant`` and ``unfamiliar``. It
+        is lazy if either map is lazy, and works with `interval`, `zonal`, `plot` and `to_zarr`.
 
     Examples
     --------
@@ -49,12 +59,10 @@ def change(
     check_level(alpha, "alpha")
     if not 0 <= correlation < 1:
         raise XchmError(f"correlation= must be at least 0 and under 1; got {correlation}.")
-    new, old = (
-        ValidatedMap.of(data, "change", target, years=True),
-        ValidatedMap.of(earlier, "change", target),
-    )
+    new = ValidatedMap.of(data, "change", target, years=True)
+    old = ValidatedMap.of(earlier, "change", target)
     _check_alike(new, old)
-    now, then = _shared(new, old)
+    now, then = _overlap(new, old)
     name, dims = new.name, now[new.name].dims
     difference = checked_estimate(now).variable - checked_estimate(then).variable
     first, second = now["variance"].variable, then["variance"].variable
@@ -64,14 +72,14 @@ def change(
     low, high = residuals.factors(1 - alpha).ravel().tolist()
     significant = (difference + low * variance**0.5 > 0) | (difference + high * variance**0.5 < 0)
     flags = [part["unfamiliar"].variable for part in (now, then) if "unfamiliar" in part]
-    flags = [(flag >= 0.5) & (flag <= 1) for flag in flags]
     layers: dict[str, tuple[xr.Variable, dict[str, Any]]] = {
         "change": (difference, {"long_name": f"change in {name}", "units": new.units}),
         "variance": (variance, first.attrs | {"long_name": "variance of the change"}),
         "significant": (significant.astype(np.uint8), {"long_name": "significant change"}),
     }
     if flags:
-        either = (flags[0] | flags[-1]).astype(np.uint8)
+        # A coarsened map holds fractions, and a reprojected one holds 255 outside.
+        either = reduce(or_, ((flag >= 0.5) & (flag <= 1) for flag in flags)).astype(np.uint8)
         layers["unfamiliar"] = either, {"long_name": "unfamiliar imagery in either map"}
     variables = {}
     for key, (layer, about) in layers.items():
@@ -79,7 +87,7 @@ def change(
         variables[key] = xr.Variable(dims, layer.set_dims(now[name].sizes).data, about)
     record = replace(new.errors, calibration=structs.replace(calibration, residuals=residuals))
     attrs = {
-        **{key: data.attrs[key] for key in _COPIED if key in data.attrs},
+        **{key: data.attrs[key] for key in _COPIED_ATTRS if key in data.attrs},
         "title": f"change in {name}",
         "target": "change",
         "alpha": alpha,
@@ -92,19 +100,16 @@ def change(
 
 
 def _check_alike(new: ValidatedMap, old: ValidatedMap) -> None:
-    facts = [
-        (validated.name, validated.units, validated.errors.label_options)
-        for validated in (new, old)
-    ]
-    if facts[0] != facts[1]:
+    first, second = ((part.name, part.units, part.errors.label_options) for part in (new, old))
+    if first != second:
         raise XchmError(
-            f"The maps differ in their target, its units or its definition: {facts[0]} and "
-            f"{facts[1]}. Map both years with one model."
+            f"The maps differ in their target, its units or its definition: {first} and "
+            f"{second}. Map both years with one model."
         )
 
 
-def _shared(new: ValidatedMap, old: ValidatedMap) -> list[xr.Dataset]:
-    """Both, cut to their overlap."""
+def _overlap(new: ValidatedMap, old: ValidatedMap) -> list[xr.Dataset]:
+    """Cut both maps to the area that they share."""
     offset = new.grid.offset_of(old.grid)
     if offset is None:
         raise XchmError(
@@ -119,8 +124,6 @@ def _shared(new: ValidatedMap, old: ValidatedMap) -> list[xr.Dataset]:
             "same area in both years."
         )
     return [
-        validated.data.isel(
-            dict(zip("yx", map(slice, low - corner, high - corner, strict=True), strict=True))
-        )
-        for validated, corner in ((new, (0, 0)), (old, offset))
+        part.data.isel(y=slice(low[0] - top, high[0] - top), x=slice(low[1] - left, high[1] - left))
+        for part, (top, left) in ((new, (0, 0)), (old, offset))
     ]

@@ -1,8 +1,9 @@
-"""Set a map beside a reference, and tally its errors in any number of ways at once."""
+"""Compare a map with a reference, and sum its errors in bins of any variables in one pass."""
 
 import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,67 +11,50 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from xchm.assessment.validated_map import ValidatedMap, flag_share, map_windows, read, tiling
-from xchm.core.validation import check_keywords
+from xchm.assessment.validated_map import ValidatedMap, flag_share, map_windows, read
 from xchm.core.windows import Window, shifted, tight_window
 from xchm.errors import LabelError, XchmError, warn
 from xchm.imagery.origins import is_lazy_file
 from xchm.mapping.edits import original_bounds
-from xchm.model.footprint import Footprint
 from xchm.reference.labels import LabelOptions, Labels
 from xchm.reference.quantities import COVARIATE, check_units, measured
 from xchm.reference.rasters import ReferenceRaster, open_raster, raster_labels
-from xchm.reference.sources import KEYWORDS, Reference, grid_labels
+from xchm.reference.sources import Reference, grid_labels
 from xchm.uncertainty.binning import BinnedSums, Binning, add_values, fine_bins
 from xchm.uncertainty.metrics import sum_terms
 
+RasterLike = xr.DataArray | xr.Dataset | str | os.PathLike[str]
+
 PAIRS = "pairs"
 _PAIR_BINS = 200
-
-ANY_QUANTITY = LabelOptions(target=COVARIATE)
-_FLAT = -1.0  # The aspect that ArcGIS and others give to ground that faces nowhere.
-
-
-@dataclass(frozen=True, eq=False)
-class BinVariable:
-    """What to bin by: a layer on the map's grid, a raster brought onto it, or a function.
-
-    That takes the scored pixels' rows of estimate, variance, label and flag.
-    """
-
-    source: xr.Variable | Labels | Callable[[np.ndarray], np.ndarray]
-    binning: Binning
-    name: str
-    units: str | None = None
+_ANY_QUANTITY = LabelOptions(target=COVARIATE)
+_FLAT = -1.0  # The aspect that ArcGIS and others give to ground that is flat.
 
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
+    """A map, and a reference on its grid."""
+
     validated: ValidatedMap
     labels: Labels
     include_seen: bool
-    # Scored windows beyond the map that predict made, as in a merge of several maps.
-    _beyond: list[Window] = field(default_factory=list)
+    # The scored windows outside the area that predict mapped. They show that maps were merged.
+    _merged_windows: list[Window] = field(default_factory=list)
 
     @classmethod
     def of(
-        cls,
-        validated: ValidatedMap,
-        reference: Reference,
-        include_seen: bool,
-        keywords: dict[str, Any],
+        cls, validated: ValidatedMap, reference: Reference, arguments: Mapping[str, Any]
     ) -> Comparison:
-        check_keywords(keywords, KEYWORDS - {"target"})
+        """Grid the reference. ``arguments`` are a verb's: ``include_seen`` and label options."""
         if validated.is_change:
             raise XchmError(
-                f"A map of {validated.name} can't be scored against a reference. Score each year's map."
+                f"A map of {validated.name} can't be scored against a reference. Score each "
+                "year's map."
             )
-        label_options = LabelOptions(**validated.errors.label_options | keywords).for_target_in(
-            validated.units
-        )
-        labels = grid_labels(reference, validated.grid, label_options)
+        options = LabelOptions(**validated.errors.label_options | given_label_options(arguments))
+        labels = grid_labels(reference, validated.grid, options.for_target_in(validated.units))
         check_units([labels.units], validated.units, "map")
-        if validated.footprint is None and not include_seen:
+        if validated.footprint is None and not arguments["include_seen"]:
             advice = (
                 "The map does not say where its model's plots lie, so they can't be left out of "
                 "the score. Name that model first, with xchm.set_options(model=...) or "
@@ -79,40 +63,36 @@ class Comparison:
             if labels.of_points:
                 raise LabelError(advice)
             warn(advice)
-        return cls(validated, labels, include_seen)
+        return cls(validated, labels, arguments["include_seen"])
 
     def attrs(self, kind: str) -> dict[str, Any]:
+        """Give a table's attributes. Call it after scoring, which finds out about a merge."""
         split = "pixels that the model was neither trained nor calibrated on"
-        if (
-            self.include_seen
-            or self._beyond
-            or not (self.validated.footprint or Footprint()).regions
-        ):
+        footprint = self.validated.footprint
+        if self.include_seen or self._merged_windows or not (footprint and footprint.regions):
             split = "all pixels, any that the model was trained or calibrated on too"
         return self.validated.table_attrs(kind) | {"split": split}
 
     def read_labels(self, window: Window) -> np.ndarray:
-        """The labels that count."""
+        """Read the labels of a window, with NaN for those that are not scored."""
         values = self.labels.read(window)
         if not self.include_seen and np.isfinite(values).any():
             values[self.validated.seen(self.validated.grid[window])] = np.nan
         return values
 
     def extent(self) -> Window:
-        """The smallest window that holds the labels that count."""
+        """Find the smallest window that holds all labels that are scored."""
 
-        def edges(window: Window) -> list[list[int]]:
+        def labelled_part(window: Window) -> Window | None:
             known = np.isfinite(self.read_labels(window))
-            tight = shifted(tight_window(known), window) if known.any() else ()
-            return [[span.start, span.stop] for span in tight]
+            return shifted(tight_window(known), window) if known.any() else None
 
-        found = map_windows(
-            edges, list(tiling(self.validated.layers[0]).values()), "Finding labels"
-        )
-        if not len(spans := np.array([some for some in found if some])):
+        found = map_windows(labelled_part, self.validated.windows, "Finding labels")
+        if not (parts := [part for part in found if part]):
             raise self._nothing_to_score()
-        rows, columns = map(
-            slice, spans[..., 0].min(0).tolist(), spans[..., 1].max(0).tolist(), strict=True
+        rows, columns = (
+            slice(min(span.start for span in spans), max(span.stop for span in spans))
+            for spans in zip(*parts, strict=True)
         )
         return rows, columns
 
@@ -122,34 +102,67 @@ class Comparison:
         pairs: bool = False,
         optional: Collection[str] = (),
     ) -> dict[str, BinnedSums]:
-        """``pairs`` adds a histogram of labels against estimates, under `PAIRS`.
+        """Sum the errors in the bins of each variable.
 
-        An ``optional`` key that bins no pixel is left out, and any other refused.
+        ``pairs`` adds a histogram of labels against estimates, under the name `PAIRS`. A variable
+        with no pixel in its bins is an error. If it is ``optional``, it is left out instead.
         """
-        windows, totals = list(tiling(self.validated.layers[0]).values()), dict[str, BinnedSums]()
-        for found in map_windows(
-            lambda window: self._sum_window(window, variables, pairs), windows, "Scoring"
-        ):
-            totals |= {
-                name: new.merged(totals[name]) if name in totals else new
-                for name, new in found.items()
-            }
+        totals: dict[str, BinnedSums] = {}
+        work = partial(self._sum_window, variables, pairs)
+        for found in map_windows(work, self.validated.windows, "Scoring"):
+            for name, sums in found.items():
+                totals[name] = sums.merged(totals[name]) if name in totals else sums
         if not totals:
             raise self._nothing_to_score()
-        if self._beyond and not self.include_seen:
+        if self._merged_windows and not self.include_seen:
             warn(
                 "This map was merged from several, and records only the first one's model. If the "
                 "others were trained on this reference, the score flatters them. Score each apart."
             )
-        for name, key in variables.items():
+        for name, variable in variables.items():
             if totals[name].sums.empty and name not in optional:
                 raise XchmError(
-                    f"No scored pixel has a value of {key.name} within the bins. Check the "
+                    f"No scored pixel has a value of {variable.name} within the bins. Check the "
                     "raster's extent and nodata, and the bins' edges."
                 )
         return {name: found for name, found in totals.items() if not found.sums.empty}
 
-    def _is_beyond(self, window: Window) -> bool:
+    def _sum_window(
+        self, variables: Mapping[str, BinVariable], pairs: bool, window: Window
+    ) -> dict[str, BinnedSums]:
+        validated, labels = self.validated, self.read_labels(window)
+        if not np.isfinite(labels).any():
+            return {}
+        tight = tight_window(np.isfinite(labels))
+        labels, window = labels[tight], shifted(tight, window)
+        layers = {n: v.source for n, v in variables.items() if isinstance(v.source, xr.Variable)}
+        estimate, variance, flag, *others = read([*validated.layers, *layers.values()], window)
+        estimate, flag = validated.check(estimate, variance), flag_share(flag)
+        known = np.isfinite(labels) & np.isfinite(estimate) & (variance > 0)
+        if not known.any():
+            return {}
+        if self._is_outside_original(shifted(tight_window(known), window)):
+            self._merged_windows.append(window)
+        pixels = np.array([part[known] for part in (estimate, variance, labels, flag)], np.float32)
+        values = {name: measured(layer[known]) for name, layer in zip(layers, others, strict=True)}
+        indices = {}
+        for name, variable in variables.items():
+            if isinstance(variable.source, Labels):
+                values[name] = variable.source.read(window)[known]
+            elif not isinstance(variable.source, xr.Variable):
+                values[name] = variable.source(*pixels[:3])
+            values[name] = variable.binning.wrapped(values[name])
+            indices[name] = variable.binning.assign(values[name])
+        bins = [(index.places, len(index.bins)) for index in indices.values()]
+        sums = sum_terms(pixels, bins, validated.errors.calibration.residuals, validated.floor)
+        found = {
+            n: add_values(s, values[n], indices[n]) for n, s in zip(indices, sums, strict=True)
+        }
+        if pairs:
+            found[PAIRS] = _pair_histogram(np.array([labels[known], estimate[known]], np.float32))
+        return found
+
+    def _is_outside_original(self, window: Window) -> bool:
         if (bounds := original_bounds(self.validated.data.attrs, self.validated.grid)) is None:
             return False
         part = self.validated.grid[window]
@@ -164,44 +177,18 @@ class Comparison:
             "would flatter it. Pass other ground, read model.scores, or pass include_seen=True."
         )
 
-    def _sum_window(
-        self, window: Window, variables: Mapping[str, BinVariable], pairs: bool
-    ) -> dict[str, BinnedSums]:
-        labels = self.read_labels(window)
-        if not np.isfinite(labels).any():
-            return {}
-        tight = tight_window(np.isfinite(labels))
-        labels, window = labels[tight], shifted(tight, window)
-        layers = {
-            n: key.source for n, key in variables.items() if isinstance(key.source, xr.Variable)
-        }
-        estimate, variance, flag, *others = read([*self.validated.layers, *layers.values()], window)
-        estimate, flag = self.validated.check(estimate, variance), flag_share(flag)
-        known = np.isfinite(labels) & np.isfinite(estimate) & (variance > 0)
-        if not known.any():
-            return {}
-        if self._is_beyond(shifted(tight_window(known), window)):
-            self._beyond.append(window)
-        pixels = np.array([part[known] for part in (estimate, variance, labels, flag)], np.float32)
-        values = {name: measured(layer[known]) for name, layer in zip(layers, others, strict=True)}
-        for name, key in variables.items():
-            if isinstance(key.source, Labels):
-                values[name] = key.source.read(window)[known]
-            elif not isinstance(key.source, xr.Variable):
-                values[name] = key.source(pixels)
-        values = {name: key.binning.wrapped(values[name]) for name, key in variables.items()}
-        index = {name: key.binning.assign(values[name]) for name, key in variables.items()}
-        bins = [(places, len(found)) for places, found, _ in index.values()]
-        sums = sum_terms(
-            pixels, bins, self.validated.errors.calibration.residuals, self.validated.floor
-        )
-        found = {
-            n: add_values(s, values[n], index[n]) for n, s in zip(variables, sums, strict=True)
-        }
-        return found | ({PAIRS: _pairs(pixels[[2, 0]])} if pairs else {})
+
+def given_label_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Pick the label options that the user has set. A verb's ``target`` is not one of them."""
+    given = LabelOptions.given_in({**arguments, "target": None})
+    for name in "sensitivity", "power_beams", "night":  # Their defaults are not None.
+        if given.get(name) == getattr(LabelOptions, name):
+            del given[name]
+    return given
 
 
-def _pairs(values: np.ndarray) -> BinnedSums:
+def _pair_histogram(values: np.ndarray) -> BinnedSums:
+    """Count the pixels in square bins of the two rows of ``values``."""
     (rows, columns), bins, power = fine_bins(values, _PAIR_BINS, base=2)
     counts = np.bincount(rows * len(bins) + columns)
     used = np.flatnonzero(counts)
@@ -209,36 +196,40 @@ def _pairs(values: np.ndarray) -> BinnedSums:
     return BinnedSums(pd.DataFrame({"count": counts[used]}, index), power, 2)
 
 
-def open_user_raster(
-    source: Any, what: str, validated: ValidatedMap | None = None
-) -> ReferenceRaster:
-    if not isinstance(source, str | os.PathLike | xr.DataArray | xr.Dataset):
-        raise XchmError(f"The {what} is a path or an xarray object; got {type(source).__name__}.")
-    try:
-        return open_raster(source, ANY_QUANTITY, validated and validated.grid)  # type: ignore[arg-type]
-    except LabelError as error:
-        cause = str(error).replace("he reference", f"he {what}")
-        raise XchmError(cause.replace("Pass it, as crs=", "Set it, as .rio.write_crs")) from None
+@dataclass(frozen=True, eq=False)
+class BinVariable:
+    """A variable by whose value the errors are binned.
+
+    ``source`` is a layer on the map's grid, a raster that is brought onto that grid, or a function
+    of the scored pixels' estimates, variances and labels.
+    """
+
+    source: xr.Variable | Labels | Callable[..., np.ndarray]
+    binning: Binning
+    name: str
+    units: str | None = None
 
 
 def raster_variable(validated: ValidatedMap, by: Any, bins: Any) -> BinVariable:
+    """Make the variable for a raster, its path, or the name of one of the map's layers."""
     is_own = isinstance(by, str) and by in validated.data
     raster = open_user_raster(validated.data[by] if is_own else by, "raster to bin by", validated)
     values = raster.values
     stem = Path(raster.name).stem if isinstance(by, str | os.PathLike) else "value"
     name = str(values.attrs.get("long_name") or values.name or stem)
     is_aspect = "aspect" in f"{name} {values.name} {stem}".lower()
-    period, whole = values.attrs.get("period") or (360 if is_aspect else None), _is_whole(values)
-    if is_aspect and "period" not in values.attrs:  # Our own aspect has it, and has no such code.
+    period = values.attrs.get("period") or (360 if is_aspect else None)
+    whole = _is_whole(values)
+    if is_aspect and "period" not in values.attrs:  # Our own aspect uses NaN for flat ground.
         raster = replace(raster, missing=_FLAT)
     binning = Binning.of(bins, period=period, whole=whole)
     if values.chunks and raster.grid.matches(validated.grid) and raster.is_decoded:
-        # It may stem from the same lazy map.
+        # It may come from the same lazy map, so it is computed together with the map's layers.
         return BinVariable(values.variable, binning, name, raster.units)
     try:
-        # A mean of classes or of directions is neither.
+        # Classes and directions can't be averaged.
         labels = raster_labels(
-            [raster], validated.grid, ANY_QUANTITY, nearest=bool(whole or period)
+            [raster], validated.grid, _ANY_QUANTITY, nearest=bool(whole or period)
         )
     except LabelError as error:
         cause = str(error).replace("reference", "raster").replace("cube", "map")
@@ -246,8 +237,24 @@ def raster_variable(validated: ValidatedMap, by: Any, bins: Any) -> BinVariable:
     return BinVariable(labels, binning, name, raster.units)
 
 
+def open_user_raster(
+    source: Any, what: str, validated: ValidatedMap | None = None
+) -> ReferenceRaster:
+    """Open a raster that is not a reference, such as a DEM. Messages call it ``what``."""
+    if not isinstance(source, str | os.PathLike | xr.DataArray | xr.Dataset):
+        raise XchmError(f"The {what} is a path or an xarray object; got {type(source).__name__}.")
+    try:
+        return open_raster(source, _ANY_QUANTITY, validated and validated.grid)  # type: ignore[arg-type]
+    except LabelError as error:
+        cause = str(error).replace("he reference", f"he {what}")
+        raise XchmError(cause.replace("Pass it, as crs=", "Set it, as .rio.write_crs")) from None
+
+
 def _is_whole(values: xr.DataArray) -> bool:
-    """Masking turns integers into floats. Of a lazy raster, the file's type and a sample tell."""
+    """Say whether a raster holds whole numbers, even if masking has turned them into floats.
+
+    A lazy raster is judged by its file's data type and by a sample from its middle.
+    """
     facts = values.attrs | values.encoding
     if facts.get("scale_factor", 1) != 1 or facts.get("add_offset", 0) != 0:
         return False

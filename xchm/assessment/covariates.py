@@ -1,4 +1,4 @@
-"""Slope, aspect and cloud cover, by which errors can be analysed."""
+"""Compute slope, aspect and cloud cover: the rasters by which a map's errors are often binned."""
 
 import os
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from uuid import uuid4
 import numpy as np
 import xarray as xr
 
-from xchm.assessment.comparison import open_user_raster
+from xchm.assessment.comparison import RasterLike, open_user_raster
 from xchm.core.georeference import require_grid
 from xchm.core.grid import pixel_metres
 from xchm.core.raster_files import is_large, lazy_array
@@ -24,14 +24,12 @@ from xchm.model.model import Model
 from xchm.reference.quantities import metres_in, metres_only
 from xchm.reference.rasters import ReferenceRaster
 
-Dem = xr.DataArray | xr.Dataset | str | os.PathLike[str]
-_LOWEST, _HIGHEST = -9000, 1e30  # Beyond these, untagged nodata.
-
-DETECTOR_BANDS = "B01", "B02", "B04", "B05", "B08", "B8A", "B09", "B10", "B11", "B12"
-_DETECTOR_METRES = 60  # Three of its bands are no finer.
+_LOWEST, _HIGHEST = -9000, 1e30  # Elevations beyond these are nodata without a tag.
+_DETECTOR_BANDS = "B01", "B02", "B04", "B05", "B08", "B8A", "B09", "B10", "B11", "B12"
+_DETECTOR_METRES = 60  # Three of the cloud detector's bands have this pixel size.
 _CHUNK = 2048
-# From each layer's values to per cent, in order of preference.
-_PERCENT: dict[str, Callable[[Any], Any]] = {
+# How each cloud layer's values become per cent. The first that a cube has is used.
+_TO_PERCENT: dict[str, Callable[[Any], Any]] = {
     "SCL": lambda classes: (100 * classes.isin([8, 9, 10])).where(classes > 0),
     "cloud_probability": lambda percent: percent.where((percent >= 0) & (percent <= 100)),
     "CLP": lambda byte: byte / 2.55,
@@ -40,11 +38,28 @@ _PERCENT: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def slope(data: Dem, /, *, units: str | None = None) -> xr.DataArray:
-    """Degrees from the horizontal, of a DEM in any CRS. NaN at its edges and around its holes.
+def slope(data: RasterLike, /, *, units: str | None = None) -> xr.DataArray:
+    """Compute the slope of the terrain, in degrees from the horizontal.
 
-    ``units`` are the elevations', if they aren't metres and the DEM doesn't say. The result is
-    lazy for a DEM on Dask or of over 4096² pixels.
+    Parameters
+    ----------
+    data : xarray object or path
+        A digital elevation model (DEM), in any CRS.
+    units : str, optional
+        The units of the elevations, such as "ft". By default they are those that the DEM states,
+        or else metres.
+
+    Returns
+    -------
+    xarray.DataArray
+        The slope, which is NaN at the DEM's edges and around its holes. It is lazy if the DEM is
+        on Dask or has over 4096² pixels.
+
+    Examples
+    --------
+    >>> dem = 0 * height + height.x  # It rises to the east by one metre per metre.
+    >>> round(float(dem.chm.slope().mean()))
+    45
     """
     dem = open_user_raster(data, "DEM")
     stated, crs = units or dem.units, dem.grid.crs
@@ -59,12 +74,90 @@ def slope(data: Dem, /, *, units: str | None = None) -> xr.DataArray:
     return _terrain(data, dem, partial(_slope, factor), "slope", {})
 
 
-def aspect(data: Dem, /) -> xr.DataArray:
-    """The direction that a DEM faces, in degrees clockwise from its grid's north.
+def aspect(data: RasterLike, /) -> xr.DataArray:
+    """Compute the direction that the terrain faces, in degrees clockwise from the grid's north.
 
-    Flat ground has none, and is NaN. Otherwise it is like `slope`.
+    Parameters
+    ----------
+    data : xarray object or path
+        A digital elevation model (DEM), in any CRS.
+
+    Returns
+    -------
+    xarray.DataArray
+        The aspect, which is NaN on flat ground, at the DEM's edges and around its holes. It is
+        lazy if the DEM is on Dask or has over 4096² pixels.
+
+    Examples
+    --------
+    >>> dem = 0 * height + height.x  # It rises to the east, so it faces west.
+    >>> round(float(dem.chm.aspect().mean()))
+    270
     """
     return _terrain(data, open_user_raster(data, "DEM"), _aspect, "aspect", {"period": 360.0})
+
+
+def cloud_cover(
+    data: xr.Dataset | xr.DataArray,
+    /,
+    model: Model | str | os.PathLike[str] | None = None,
+    *,
+    period: Literal["year", "all"] | None = None,
+) -> xr.DataArray:
+    """Compute each pixel's mean cloud cover, in per cent.
+
+    It uses the first of these layers that the cube has: SCL (classes 8 to 10), a cloud
+    probability, CLM and QA60. For L1C imagery with none of them, s2cloudless finds the probability.
+    That needs the extra ``xchm[clouds]``.
+
+    Parameters
+    ----------
+    data : xarray.Dataset or xarray.DataArray
+        A Sentinel-2 cube.
+    model : Model, path or URL, optional
+        Count only the observations that this model uses, one for each date slot. By default all
+        observations count.
+    period : {"year", "all"}, optional
+        "year" gives one layer for each year, and "all" gives one in total. The default is "all",
+        or with a model the same as in `predict`.
+
+    Returns
+    -------
+    xarray.DataArray
+        The cloud cover, which is lazy if the cube is on Dask.
+
+    Examples
+    --------
+    >>> cover = cube.chm.cloud_cover()
+    >>> cover.dims, cover.units
+    (('y', 'x'), '%')
+    """
+    given = inspect_cube(data)
+    on_dask = any(layer.chunks for layer in given.layers.values())
+    spec = None if model is None else find_model(model).spec
+    if spec:
+        check_match(given, spec)
+    # All bands have the same gaps, except at a swath's very edge, so one band is enough.
+    band = (spec.bands if spec else given.bands)[0]
+    cube = inspect_cube(prepared := prepare_cube(given if on_dask else _on_dask(given, band)))
+    percent = _cloud_percent(prepared, cube.level, cube.resolution).astype(np.float32)
+    seen = prepared[band].notnull()
+    layers = {}
+    period = period or (None if spec else "all")
+    for year, acquisitions in split_periods(cube.acquisitions, period).items():
+        if spec:
+            slots = rank_acquisitions(acquisitions, spec.slots)
+        else:
+            slots = [[found.steps] for found in acquisitions]
+        layers[year] = _mean_over_slots(
+            percent, seen, [[step for (step,) in slot] for slot in slots]
+        )
+    result = layers.get(None)
+    if result is None:
+        result = xr.concat(list(layers.values()), "year").assign_coords(year=list(layers))
+    result = result.reset_coords(drop=True).assign_coords(cube.grid.coords()).rename("cloud_cover")
+    result.attrs = {"long_name": "cloud cover", "units": "%", "grid_mapping": "spatial_ref"}
+    return (result if on_dask else result.compute()).isel(given.flips)
 
 
 def _slope(factor: float, south: np.ndarray, east: np.ndarray) -> np.ndarray:
@@ -83,7 +176,8 @@ def _terrain(
     name: str,
     attrs: dict[str, Any],
 ) -> xr.DataArray:
-    source = partial(_window, dem, pixel_metres(dem.grid), measure)
+    """Make a raster of ``measure``, a function of the DEM's gradients to the south and east."""
+    source = partial(_terrain_window, dem, pixel_metres(dem.grid), measure)
     values = lazy_array(source, dem.grid.shape)
     if not (dem.values.chunks or is_large(dem.grid.shape)):
         values = values.compute(scheduler="threads")
@@ -92,79 +186,37 @@ def _terrain(
     return dem.grid.raster(values, flips, name, about)
 
 
-def _window(
+def _terrain_window(
     dem: ReferenceRaster, sizes: np.ndarray, measure: Callable[..., np.ndarray], window: Window
 ) -> np.ndarray:
+    """Apply ``measure`` to the gradients of one window, which are found by Horn's method."""
     wide, inner = widen(window, 1, dem.grid.shape)
     z = dem.read(wide)
     z = np.pad(np.where((z > _LOWEST) & (z < _HIGHEST), z, np.nan), 1, constant_values=np.nan)
-    # In gdaldem's order: on nearly flat ground, the aspect depends on how these sums round.
-    rows, columns = (
-        z[:, :-2] + z[:, 1:-1] + z[:, 1:-1] + z[:, 2:],
-        z[:-2] + z[1:-1] + z[1:-1] + z[2:],
-    )
+    # Add in gdaldem's order: on nearly flat ground, the aspect depends on how these sums round.
+    rows = z[:, :-2] + z[:, 1:-1] + z[:, 1:-1] + z[:, 2:]
+    columns = z[:-2] + z[1:-1] + z[1:-1] + z[2:]
     height, width = 8 * sizes[:, wide[0], None].astype(np.float32)
     south, east = (rows[2:] - rows[:-2]) / height, (columns[:, 2:] - columns[:, :-2]) / width
     return np.where(np.isnan(z[1:-1, 1:-1]), np.nan, measure(south, east))[inner].astype(np.float32)
 
 
-def cloud_cover(
-    data: xr.Dataset | xr.DataArray,
-    /,
-    model: Model | str | os.PathLike[str] | None = None,
-    *,
-    period: Literal["year", "all"] | None = None,
-) -> xr.DataArray:
-    """Each pixel's mean cloud cover in per cent. A cube on Dask stays lazy.
-
-    It comes from the first that the cube has of SCL (classes 8 to 10), a cloud probability, CLM
-    and QA60. For L1C without any, s2cloudless finds the probability: install ``xchm[clouds]``.
-
-    Parameters
-    ----------
-    model
-        Count only the observations that this model uses, one a slot. By default, all.
-    period
-        "year" gives one layer a year. With a model, it is as in `predict`.
-    """
-    given = inspect_cube(data)
-    on_dask = any(layer.chunks for layer in given.layers.values())
-    spec = None if model is None else find_model(model).spec
-    if spec:
-        check_match(given, spec)
-    # Bands share their gaps but for a swath's last pixels, so one stands for all.
-    band = (spec.bands if spec else given.bands)[0]
-    cube = inspect_cube(prepared := prepare_cube(given if on_dask else _on_dask(given, band)))
-    percent = _percent(prepared, cube.level, cube.resolution).astype(np.float32)
-    seen = prepared[band].notnull()
-    layers = {}
-    for year, acquisitions in split_periods(
-        cube.acquisitions, period or (None if spec else "all")
-    ).items():
-        slots = (
-            rank_acquisitions(acquisitions, spec.slots)
-            if spec
-            else [[found.steps] for found in acquisitions]
-        )
-        layers[year] = _mean(percent, seen, [[step for (step,) in slot] for slot in slots])
-    result = layers.get(None)
-    if result is None:
-        result = xr.concat(list(layers.values()), "year").assign_coords(year=list(layers))
-    result = result.reset_coords(drop=True).assign_coords(cube.grid.coords()).rename("cloud_cover")
-    result.attrs = {"long_name": "cloud cover", "units": "%", "grid_mapping": "spatial_ref"}
-    return (result if on_dask else result.compute()).isel(given.flips)
-
-
 def _on_dask(cube: Cube, band: str) -> Cube:
-    """So that a step at a time is decoded. Dask copies an array, so it gets only those in use."""
-    used = {cube.bands[0], band, *([n for n in _PERCENT if n in cube.layers][:1] or DETECTOR_BANDS)}
+    """Chunk a cube, so that one time step is decoded at a time.
+
+    Dask copies each array, so only the layers that are needed are kept.
+    """
+    cloud_layers = [name for name in _TO_PERCENT if name in cube.layers]
+    used = {cube.bands[0], band, *(cloud_layers[:1] or _DETECTOR_BANDS)}
     chunks = {"time": 1, "y": _CHUNK, "x": _CHUNK}
     layers = {n: v.chunk(chunks, name=uuid4().hex) for n, v in cube.layers.items() if n in used}
     return replace(cube, layers=layers)
 
 
-def _mean(percent: xr.DataArray, seen: xr.DataArray, slots: list[list[int]]) -> xr.DataArray:
-    """Of each slot's first pass that saw the pixel."""
+def _mean_over_slots(
+    percent: xr.DataArray, seen: xr.DataArray, slots: list[list[int]]
+) -> xr.DataArray:
+    """Average over the slots. Each slot takes its first acquisition that saw the pixel."""
     total = count = xr.zeros_like(percent.isel(time=0, drop=True).reset_coords(drop=True))
     for steps in filter(None, slots):
         chosen: Any = np.nan
@@ -174,34 +226,36 @@ def _mean(percent: xr.DataArray, seen: xr.DataArray, slots: list[list[int]]) -> 
     return (total / count.where(count > 0)).astype(np.float32)
 
 
-def _percent(cube: xr.Dataset, level: str, resolution: float) -> xr.DataArray:
-    if name := next((name for name in _PERCENT if name in cube), None):
-        return _PERCENT[name](cube[name])
-    if level != "L1C" or not set(DETECTOR_BANDS) <= cube.keys():
+def _cloud_percent(cube: xr.Dataset, level: str, resolution: float) -> xr.DataArray:
+    """Give the cloud cover of each observation, from a cloud layer or else from the detector."""
+    if name := next((name for name in _TO_PERCENT if name in cube), None):
+        return _TO_PERCENT[name](cube[name])
+    if level != "L1C" or not set(_DETECTOR_BANDS) <= cube.keys():
         raise CubeError(
-            f"The cube has no cloud layer. Load one of {', '.join(_PERCENT)} with the bands, or "
-            f"for L1C all of {', '.join(DETECTOR_BANDS)}."
+            f"The cube has no cloud layer. Load one of {', '.join(_TO_PERCENT)} with the bands, or "
+            f"for L1C all of {', '.join(_DETECTOR_BANDS)}."
         )
-    _detector()
+    _detector()  # If it is not installed, fail now and not when the result is computed.
     stride = max(round(_DETECTOR_METRES / resolution), 1)
     sizes = {axis: cube.sizes[axis] for axis in "yx"}
     middles = {
         axis: np.minimum(np.arange(0, size, stride) + stride // 2, size - 1)
         for axis, size in sizes.items()
     }
-    bands = [cube[band].variable.isel(middles) for band in DETECTOR_BANDS]
+    bands = [cube[band].variable.isel(middles) for band in _DETECTOR_BANDS]
     detect = partial(xr.apply_ufunc, _detect, dask="parallelized", output_dtypes=[np.float32])
-    spread = detect(*bands).isel({axis: np.arange(size) // stride for axis, size in sizes.items()})
-    return cube[DETECTOR_BANDS[0]].copy(data=spread.data)
+    enlarged = detect(*bands).isel(
+        {axis: np.arange(size) // stride for axis, size in sizes.items()}
+    )
+    return cube[_DETECTOR_BANDS[0]].copy(data=enlarged.data)
 
 
 def _detect(*bands: np.ndarray) -> np.ndarray:
     spectra = np.stack(bands, -1)
     known, percent = np.isfinite(spectra).all(-1), np.full(bands[0].shape, np.nan, np.float32)
     if known.any():
-        percent[known] = (
-            100 * _detector().get_cloud_probability_maps(spectra[known][None, None]).ravel()
-        )
+        probability = _detector().get_cloud_probability_maps(spectra[known][None, None])
+        percent[known] = 100 * probability.ravel()
     return percent
 
 

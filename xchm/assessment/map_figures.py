@@ -1,4 +1,4 @@
-"""Pictures of maps, from about as many pixels as a screen shows."""
+"""Draw maps and rasters, from about as many pixels as a screen shows."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,12 +16,15 @@ from xchm.core.grid import Grid, pixel_metres
 from xchm.core.windows import Window, shifted, window_shape
 from xchm.reference.rasters import ReferenceRaster
 
-_MOST_PIXELS = 900
+_MOST_PIXELS = 900  # Along a picture's longer side.
 _PANEL_INCHES = 3.3
 
 
 class Panel(NamedTuple):
-    """Panels of one ``scale`` and ``quantity`` share their colours' limits. A flag has none."""
+    """One image of a figure.
+
+    Panels with the same ``scale`` and ``quantity`` share their colours. A flag has no scale.
+    """
 
     title: str
     values: np.ndarray
@@ -30,11 +33,10 @@ class Panel(NamedTuple):
 
 
 def draw_map(figure: Figure, validated: ValidatedMap, comparison: Comparison | None) -> None:
-    """With a reference, it is the paper's Fig. 5, of the part that has labels."""
-    layers = [
-        *validated.layers,
-        *(validated.data.variables[n] for n in ["significant"] if n in validated.data),
-    ]
+    """Draw a map and its σ. With a comparison, draw the labelled part as in the paper's Fig. 5."""
+    data, layers = validated.data, validated.layers
+    if "significant" in data:
+        layers.append(data["significant"].variable)
 
     def source(window: Window) -> list[np.ndarray]:
         return read(layers, window) + ([comparison.read_labels(window)] if comparison else [])
@@ -42,46 +44,40 @@ def draw_map(figure: Figure, validated: ValidatedMap, comparison: Comparison | N
     shown = comparison.extent() if comparison else _whole(validated.grid)
     estimate, variance, flag, *others = _overview(layers[0], shown, source)
     estimate = validated.check(estimate, variance)
-    columns, units = [], {"units": validated.units}
+    rows, units = [], {"units": validated.units}
+    scale = "difference" if validated.is_change else "target"
     for index in np.ndindex(estimate.shape[:-2]):
-        year = f" {validated.data['year'].values[index]}" if index else ""
+        year = f" {data['year'].values[index]}" if index else ""
         mapped = np.where(np.isfinite(estimate[index]), 1, np.nan)
-        first = "difference" if validated.is_change else "target"
         panels = [
-            Panel(with_units(validated.name + year, units), estimate[index], first),
+            Panel(with_units(validated.name + year, units), estimate[index], scale),
             Panel(with_units("predicted σ", units), np.sqrt(variance[index]), "error"),
         ]
-        if "significant" in validated.data:
+        if "significant" in data:
             panels.append(Panel("Significant", others[0][index] * mapped, None))
         elif comparison:
-            panels.append(Panel(with_units("reference", units), others[0], "target"))
-            panels.append(
-                Panel(with_units("absolute error", units), abs(estimate - others[0]), "error")
-            )
+            (labels,) = others
+            error = abs(estimate - labels)
+            panels.append(Panel(with_units("reference", units), labels, "target"))
+            panels.append(Panel(with_units("absolute error", units), error, "error"))
         if not comparison:
             panels.append(Panel("Unfamiliar imagery", flag_share(flag[index]) * mapped, None))
-        columns.append(panels)
-    wide = estimate.shape[-1] > estimate.shape[-2] / 1.5
-    _draw(
-        figure,
-        [columns[0][:2], columns[0][2:]] if comparison and wide else columns,
-        validated.grid[shown],
-    )
+        rows.append(panels)
+    height, width = estimate.shape[-2:]
+    if comparison and width > height / 1.5:
+        rows = [rows[0][:2], rows[0][2:]]
+    _draw(figure, rows, validated.grid[shown])
 
 
 def draw_targets(figure: Figure, maps: list[ValidatedMap]) -> None:
-    """Each target over its σ."""
+    """Draw each target of a map above its σ."""
     layers = [layer for validated in maps for layer in validated.layers[:2]]
     images = _overview(layers[0], _whole(maps[0].grid), lambda window: read(layers, window))
     estimates, sigmas = [], []
     for validated, estimate, variance in zip(maps, images[::2], images[1::2], strict=True):
-        units = {"units": validated.units}
-        estimates.append(
-            Panel(with_units(validated.name, units), estimate, "target", validated.name)
-        )
-        sigmas.append(
-            Panel(with_units("predicted σ", units), variance**0.5, "error", validated.name)
-        )
+        name, units = validated.name, {"units": validated.units}
+        estimates.append(Panel(with_units(name, units), estimate, "target", name))
+        sigmas.append(Panel(with_units("predicted σ", units), variance**0.5, "error", name))
     _draw(figure, [estimates, sigmas], maps[0].grid)
 
 
@@ -101,7 +97,7 @@ def _whole(grid: Grid) -> Window:
 def _overview(
     layer: xr.Variable, shown: Window, source: Callable[[Window], list[np.ndarray]]
 ) -> list[np.ndarray]:
-    """Every so many pixels, so that errors and σ keep their meaning."""
+    """Read every nth pixel of the ``shown`` part. Averages would understate the errors."""
     windows, shape = list(tiling(layer[..., *shown]).values()), window_shape(shown)
     stride = -(-max(shape) // _MOST_PIXELS)
 
@@ -131,7 +127,7 @@ def _draw(figure: Figure, rows: list[list[Panel]], grid: Grid) -> None:
     axes = figure.subplots(len(rows), len(rows[0]), squeeze=False, sharex=True, sharey=True)
     panels = [panel for row in rows for panel in row]
     for axis, (title, values, scale, quantity) in zip(axes.flat, panels, strict=True):
-        alike = [panel.values for panel in panels if panel[2:] == (scale, quantity)]
+        alike = [p.values for p in panels if p.scale == scale and p.quantity == quantity]
         image = axis.imshow(values, extent=(0, width, 0, height), **_colours(scale, alike))
         if scale:
             figure.colorbar(image, ax=axis, pad=0.02)
@@ -144,13 +140,13 @@ def _draw(figure: Figure, rows: list[list[Panel]], grid: Grid) -> None:
 
 
 def _colours(scale: str | None, layers: list[np.ndarray]) -> dict[str, Any]:
-    known = np.concatenate([[0.0], *(layer[np.isfinite(layer)] for layer in layers)])
-    low, high = np.quantile(known[1:] if len(known) > 1 else known, [0.005, 0.995])
-    reach = max(-low, high, 1e-9)
+    known = np.concatenate([layer[np.isfinite(layer)] for layer in layers], dtype=float)
+    low, high = np.quantile(known, [0.005, 0.995]) if len(known) else (0.0, 0.0)
+    largest = max(-low, high, 1e-9)
     choices: dict[str | None, tuple[Any, float, float]] = {
         "target": (colormaps["viridis"], low, high),
-        "error": (colormaps["magma"], 0, reach),
-        "difference": (colormaps["BrBG"], -reach, reach),
+        "error": (colormaps["magma"], 0, largest),
+        "difference": (colormaps["BrBG"], -largest, largest),
         "angle": (colormaps["twilight"], 0, 360),
         None: (ListedColormap(["#dddddd", ORANGE]), 0, 1),
     }

@@ -1,4 +1,4 @@
-"""One HTML file that says what a map shows, and how far to data_weight it."""
+"""Write one HTML file that shows a map and its accuracy."""
 
 import base64
 import io
@@ -15,17 +15,18 @@ from xchm.assessment.comparison import (
     PAIRS,
     BinVariable,
     Comparison,
+    RasterLike,
+    given_label_options,
     open_user_raster,
     raster_variable,
 )
 from xchm.assessment.covariates import aspect, cloud_cover, slope
 from xchm.assessment.plotting import draw_styled
 from xchm.assessment.summary import MUCH_UNFAMILIAR, epistemic_ratio, summary
-from xchm.assessment.validated_map import ValidatedMap, computed
+from xchm.assessment.validated_map import ValidatedMap, stored_temporarily
 from xchm.assessment.zonal import Zones, stand_means
 from xchm.core.display import render
 from xchm.core.files import atomic_write, check_suffix
-from xchm.core.grid import pixel_metres
 from xchm.core.validation import SIMULATED
 from xchm.errors import XchmError
 from xchm.imagery.prepare import prepare
@@ -33,7 +34,7 @@ from xchm.model.footprint import Footprint, Region
 from xchm.reference.columns import position_columns
 from xchm.reference.sources import Reference
 
-MOST_STANDS = 5000
+_MOST_STANDS = 5000
 _STAND_COLUMNS = 4
 
 
@@ -43,61 +44,98 @@ def report(
     path: str | os.PathLike[str],
     reference: Reference = None,
     *,
-    dem: Any = None,
-    clouds: Any = None,
+    dem: RasterLike | None = None,
+    clouds: RasterLike | None = None,
     stands: Any = None,
     title: str | None = None,
     overwrite: bool = False,
     include_seen: bool = False,
     target: str | None = None,
     show_plots: bool = False,
-    **label_options: Any,
+    units: str | None = None,
+    aggregate: str | None = None,
+    ceiling: float | None = None,
+    crs: Any = None,
+    column: str | None = None,
+    layer: str | None = None,
+    cell: float | None = None,
+    rh: int | None = None,
+    sensitivity: float = 0.9,
+    power_beams: bool = False,
+    night: bool = False,
+    slack: float | None = None,
 ) -> Path:
-    """Write a self-contained HTML file about a map. A lazy map is computed once.
+    """Write a report on a map, as one HTML file without scripts or links.
+
+    A lazy map is computed only once.
 
     Parameters
     ----------
-    reference
-        Adds the scores and their figures. It and the last arguments are as for `score`.
-    dem
-        A raster or its path, for the error by slope and aspect.
-    clouds
-        The cube, or its `cloud_cover`, for the error by cloud.
-    stands
-        Up to 5,000 polygons, as for `zonal`, for a table of their means.
-    show_plots
+    data : xarray.Dataset
+        A map from `predict` or `open_map`.
+    path : path
+        The file to write. Its name ends in ``.html``.
+    reference : path, xarray object, table or list of them, optional
+        Measured values, as for `score`. They add the scores and their figures.
+    dem : xarray object or path, optional
+        An elevation model. It adds the error by slope and aspect, and needs a reference.
+    clouds : xarray object or path, optional
+        The cube, or a raster of its `cloud_cover`. It adds the error by cloud cover, and needs a
+        reference.
+    stands : path, GeoDataFrame, GeoJSON or shapely geometries, optional
+        Up to 5,000 polygons, as for `zonal`. They add a table of their means.
+    title : str, optional
+        The heading of the page. By default it names the target.
+    overwrite : bool, default False
+        Replace the file if it exists.
+    include_seen : bool, default False
+        Also use the pixels that the model was trained or calibrated on.
+    target : str, optional
+        The variable to use, if the map has several targets.
+    show_plots : bool, default False
         Draw the errors on a map even if the reference is field plots. That shows where the plots
         are, which inventories keep secret.
+    aggregate, ceiling, cell, rh : optional
+        See `rasterize`. By default they are as they were for the model's own labels.
+    units, crs, column, layer, sensitivity, power_beams, night, slack : optional
+        See `rasterize`.
+
+    Returns
+    -------
+    pathlib.Path
+        The path of the report.
+
+    Examples
+    --------
+    >>> out.chm.report("report.html").name
+    'report.html'
     """
     advice = "End the name in .html. For a PDF, print that page from a browser."
     check_suffix(path, (".html", ".htm"), "a web page", advice)
     validated = ValidatedMap.of(data, "report", target, years=reference is None and stands is None)
-    if reference is None and (dem is not None or clouds is not None or label_options):
+    has_options = bool(given_label_options(locals()))
+    if reference is None and (dem is not None or clouds is not None or has_options):
         raise XchmError("Errors by terrain or cloud need a reference to compare with. Pass one.")
     zones = None if stands is None else Zones.of(stands, validated.grid, "stands")
-    if zones and len(zones.table) > MOST_STANDS:
+    if zones and len(zones.table) > _MOST_STANDS:
         raise XchmError(
-            f"A report lists up to {MOST_STANDS:,} stands; got {len(zones.table):,}. Select some, "
+            f"A report lists up to {_MOST_STANDS:,} stands; got {len(zones.table):,}. Select some, "
             "or save the table from zonal()."
         )
     with atomic_write(path, overwrite) as draft:
-        variables = _keys(validated, dem, clouds)
-        other = (
-            None
-            if reference is None
-            else Comparison.of(validated, reference, include_seen, label_options)
-        )
-        with computed(validated) as ready:
-            other = other and Comparison(ready, other.labels, include_seen)
-            facts = _facts(ready, other, variables, show_plots) | {
-                "stands": zones and _stands(ready, zones)
-            }
-        page = render("report.html", title=title or f"Map of {validated.name}", **facts)
+        variables = _raster_variables(validated, dem, clouds)
+        comparison = None if reference is None else Comparison.of(validated, reference, locals())
+        with stored_temporarily(validated) as stored:
+            comparison = comparison and Comparison(stored, comparison.labels, include_seen)
+            values = _page_values(stored, comparison, variables, show_plots)
+            values["stands"] = zones and _stands_table(stored, zones)
+        page = render("report.html", title=title or f"Map of {validated.name}", **values)
         draft.write_text(page, "utf-8")
     return Path(path)
 
 
-def _keys(validated: ValidatedMap, dem: Any, clouds: Any) -> dict[str, BinVariable]:
+def _raster_variables(validated: ValidatedMap, dem: Any, clouds: Any) -> dict[str, BinVariable]:
+    """Make the variables for the errors by slope, aspect and cloud cover."""
     rasters: dict[str, Any] = {}
     if dem is not None:
         elevation = open_user_raster(dem, "DEM", validated).values
@@ -109,7 +147,7 @@ def _keys(validated: ValidatedMap, dem: Any, clouds: Any) -> dict[str, BinVariab
 
 
 def _dates_of(validated: ValidatedMap, cube: xr.Dataset | xr.DataArray) -> xr.Dataset:
-    """The cube on the map's dates."""
+    """Cut a cube to the dates that the map was made from."""
     year = str(validated.data["year"].item()) if "year" in validated.data.coords else ""
     dates = [
         date for date in validated.data.attrs.get("dates", "").split() if date.startswith(year)
@@ -120,37 +158,34 @@ def _dates_of(validated: ValidatedMap, cube: xr.Dataset | xr.DataArray) -> xr.Da
     return prepared.isel(time=used.values)
 
 
-def _facts(
+def _page_values(
     validated: ValidatedMap,
     comparison: Comparison | None,
     variables: dict[str, BinVariable],
     show_plots: bool,
 ) -> dict[str, Any]:
+    """Compute the tables, pictures and other values that the template shows."""
     from xchm.assessment.map_figures import draw_map
     from xchm.assessment.table_figures import DRAW_TABLE
 
-    found = {"summary": summary(validated.data)}
+    tables = {"summary": summary(validated.data)}
     if "epistemic" in validated.data:
-        found["ratio"] = epistemic_ratio(validated.data)
+        tables["ratio"] = epistemic_ratio(validated.data)
     if comparison:
-        sigmas, variables = (
-            scores.sigma_variables(validated),
-            {"class": scores.class_variable(validated, None)} | variables,
-        )
-        sums = comparison.binned_sums(sigmas | variables, pairs=True, optional=variables.keys())
-        found["score"] = scores.score_table(comparison, sigmas, sums)
-        found["reliability"] = scores.reliability_table(comparison, sigmas, sums)
-        found["scatter"] = scores.scatter_table(comparison, sums[PAIRS])
-        found |= {
-            n: scores.binned_table(comparison, k, sums[n])
-            for n, k in variables.items()
-            if n in sums
-        }
-    pictures = {n: _picture(DRAW_TABLE[t.attrs["xchm_table"]], t) for n, t in found.items()}
-    pictures["map"] = _picture(draw_map, validated, None)
+        sigmas = scores.sigma_variables(validated)
+        binned = {"class": scores.class_variable(validated, None)} | variables
+        sums = comparison.binned_sums(sigmas | binned, pairs=True, optional=binned.keys())
+        tables["score"] = scores.score_table(comparison, sigmas, sums)
+        tables["reliability"] = scores.reliability_table(comparison, sigmas, sums)
+        tables["scatter"] = scores.scatter_table(comparison, sums[PAIRS])
+        for name, variable in binned.items():
+            if name in sums:
+                tables[name] = scores.binned_table(comparison, variable, sums[name])
+    pictures = {n: _png(DRAW_TABLE[t.attrs["xchm_table"]], t) for n, t in tables.items()}
+    pictures["map"] = _png(draw_map, validated, None)
     if comparison and (show_plots or not _is_plots(comparison)):
-        pictures["errors"] = _picture(draw_map, validated, comparison)
-    years = found["summary"].drop_dims("quantile")
+        pictures["errors"] = _png(draw_map, validated, comparison)
+    years = tables["summary"].drop_dims("quantile")
     years = years if "year" in years.dims else years.expand_dims("year")
     return {
         "name": validated.name,
@@ -158,28 +193,31 @@ def _facts(
         "attrs": validated.data.attrs,
         "simulated": validated.data.attrs.get(SIMULATED),
         "grid": validated.grid,
-        "hectares": pixel_metres(validated.grid).prod(0).mean() / 1e4,
+        "hectares": validated.pixel_hectares,
         "years": years.to_dataframe().reset_index().to_dict("records"),
         "much_unfamiliar": MUCH_UNFAMILIAR,
-        "tables": found,
+        "tables": tables,
         "pictures": pictures,
-        "factors": [name for name in variables if name != "class"],
+        "factors": list(variables),
     }
 
 
 def _is_plots(comparison: Comparison) -> bool:
-    """Plots may also come as a raster that is nearly empty. GEDI's shots are public."""
+    """Say whether a reference is field plots, whose positions may be secret.
+
+    Plots may also come as a raster that is nearly empty. GEDI's shots are public.
+    """
     if comparison.labels.of_points:
         return comparison.labels.rh is None
     masks = ((window, np.isfinite(values)) for window, values in comparison.labels.tiles())
     return not Footprint((Region.of(comparison.validated.grid, "", masks),)).without_plots().regions
 
 
-def _stands(validated: ValidatedMap, zones: Zones) -> dict[str, Any]:
+def _stands_table(validated: ValidatedMap, zones: Zones) -> dict[str, Any]:
     import shapely
 
     own = zones.table.drop(columns=zones.table.select_dtypes("geometry").columns)
-    own = own.drop(columns=position_columns(list(own.columns)))  # The stands may be plots.
+    own = own.drop(columns=position_columns(list(own.columns)))  # The stands may be secret plots.
     own = own.iloc[:, :_STAND_COLUMNS] if len(own.columns) else own.reset_index(names="Row")
     means = stand_means(validated, zones, 0.9) | {"pixels": shapely.area(zones.shapes)}
     labels = own.astype(object).where(own.notna(), "").to_numpy().tolist()
@@ -187,7 +225,8 @@ def _stands(validated: ValidatedMap, zones: Zones) -> dict[str, Any]:
     return {"columns": list(own.columns), "rows": list(zip(labels, rows, strict=True))}
 
 
-def _picture(draw: Callable[..., None], *subject: Any) -> str:
+def _png(draw: Callable[..., None], *subject: Any) -> str:
+    """Draw a figure, and give it as a data URL."""
     from matplotlib.figure import Figure
 
     file = io.BytesIO()

@@ -1,4 +1,4 @@
-"""One picture for each kind of table."""
+"""Draw the tables that verbs such as `score` give. `DRAW_TABLE` has a function for each kind."""
 
 from collections.abc import Callable, Mapping
 from itertools import combinations, product
@@ -10,36 +10,12 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
-from xchm.assessment.scores import STAGES
+from xchm.assessment.scores import CALIBRATED, STAGES, UNCALIBRATED
 from xchm.uncertainty.metrics import LEVELS
 
 BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#777777"
-SETTINGS: dict[Any, Any] = {
-    "text.parse_math": False,  # Names and units are the user's, and may hold a $.
-    "axes.formatter.use_mathtext": False,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.titlesize": "medium",
-    "legend.frameon": False,
-    "legend.fontsize": "small",
-}
-
 _COMPASS = "N", "NE", "E", "SE", "S", "SW", "W", "NW"
 _FEW_PIXELS = 30  # A bin with fewer is too noisy to join with a line.
-
-
-def with_units(text: str, attrs: Mapping[Any, Any]) -> str:
-    """
-    >>> with_units("slope", {"units": "degree"}), with_units("n_obs", {"units": "1"})
-    ('Slope, degree', 'N_obs')
-    """
-    units = attrs.get("units") or "1"
-    return text[:1].upper() + text[1:] + f", {units}" * (units != "1")
-
-
-def diagonal(axes: Any, low: float, high: float) -> None:
-    axes.plot([low, high], [low, high], "--", color=GREY, linewidth=1, zorder=1)
-    axes.set(xlim=(low, high), ylim=(low, high), aspect="equal")
 
 
 def _score(figure: Figure, table: xr.Dataset) -> None:
@@ -53,13 +29,6 @@ def _score(figure: Figure, table: xr.Dataset) -> None:
     _coverage(intervals, [float(table[f"coverage_{level}"]) for level in LEVELS])
 
 
-def _coverage(axes: Any, shares: Any) -> None:
-    percent = 100 * np.asarray(shares)
-    diagonal(axes, min(40, percent.min() - 5), 102)
-    axes.plot(LEVELS, percent, "o-", color=BLUE)
-    axes.set(xlabel="Interval, %", ylabel="Pixels within it, %", xticks=LEVELS, title="Coverage")
-
-
 def _error_by(figure: Figure, table: xr.Dataset) -> None:
     figure.set_size_inches(5.6, 4.0)
     errors, counts = figure.subplots(2, sharex=True, height_ratios=(3.5, 1))
@@ -69,14 +38,14 @@ def _error_by(figure: Figure, table: xr.Dataset) -> None:
         edges = zip(table["lower"].values, table["upper"].values, strict=True)
         names = [f"{a:.8g}" if a == b else f"{a:g}–{b:g}".replace("inf", "∞") for a, b in edges]
         places, widths = np.arange(len(places)), np.ones(len(places))
-        counts.set_xticks(places, names, rotation=90 * (len("".join(names)) > 45))
+        counts.set_xticks(places, names, rotation=90 if len("".join(names)) > 45 else 0)
     elif about.get("period") == 360 and np.array_equal(places, np.arange(0, 360, 45)):
         counts.set_xticks(places, _COMPASS)
         about = {"long_name": about["long_name"]}
     enough = table["count"] >= min(_FEW_PIXELS, int(table["count"].max()) / 10)
-    lines = ("RMSE", "rmse", ORANGE, "-"), ("Predicted σ", "sigma", ORANGE, ":")
     for label, name, colour, style in (
-        *lines,
+        ("RMSE", "rmse", ORANGE, "-"),
+        ("Predicted σ", "sigma", ORANGE, ":"),
         ("MAE", "mae", BLUE, "-"),
         ("Bias", "bias", GREY, "-"),
     ):
@@ -94,20 +63,20 @@ def _reliability(figure: Figure, table: xr.Dataset) -> None:
     figure.set_size_inches(10.2, 3.9)
     *stages, intervals = figure.subplots(1, 3)
     enough = min(_FEW_PIXELS, int(table["count"].max()) / 10)
-    reach = max(
+    highest = max(
         float(table[name + stage].where(table[f"count{stage}"] >= enough).max())
         for name, stage in product(("sigma", "rmse"), STAGES)
     )
-    for axes, title, stage in zip(stages, ("Before", "After"), STAGES[::-1], strict=True):
+    for axes, title, stage in zip(
+        stages, ("Before", "After"), (UNCALIBRATED, CALIBRATED), strict=True
+    ):
         sizes = 6 + 500 * table[f"count{stage}"] / table[f"count{stage}"].sum()
-        diagonal(axes, 0, 1.1 * reach)
+        _diagonal(axes, 0, 1.1 * highest)
         for label, colour in ("RMSE", ORANGE), ("MAE", BLUE):
             errors = table[label.lower() + stage]
             axes.scatter(table[f"sigma{stage}"], errors, sizes, colour, alpha=0.7, label=label)
         axes.set_title(f"{title} calibration: ECE {float(table[f'ece{stage}']):.3g}")
-        axes.set(
-            xlabel=with_units("predicted σ", table.attrs), ylabel=with_units("error", table.attrs)
-        )
+        _label_axes(axes, table, "predicted σ", "error")
     for handle in stages[0].legend(loc="upper left").legend_handles:
         handle.set_sizes([30])
     _coverage(intervals, table["coverage"])
@@ -122,12 +91,9 @@ def _scatter(figure: Figure, table: xr.Dataset) -> None:
     edges = float(counts["reference"][0]) + step * (factor * np.arange(len(joined) + 1) - 0.5)
     mesh = axes.pcolormesh(edges, edges, joined.T, norm=LogNorm(1, max(int(joined.max()), 10)))
     figure.colorbar(mesh, label="Pixels", format="%g")
-    diagonal(axes, edges[0], edges[-1])
-    labels = (
-        with_units(f"{kind} {table.attrs['target']}", table.attrs)
-        for kind in ("reference", "estimated")
-    )
-    axes.set(xlabel=next(labels), ylabel=next(labels))
+    _diagonal(axes, edges[0], edges[-1])
+    target = table.attrs["target"]
+    _label_axes(axes, table, f"reference {target}", f"estimated {target}")
 
 
 def _objects(figure: Figure, table: xr.Dataset) -> None:
@@ -145,9 +111,7 @@ def _objects(figure: Figure, table: xr.Dataset) -> None:
         axes.set_xticks(range(len(names)), names)
         axes.set_yticks(range(len(names)), names)
         axes.set_title(f"{title}: {float(table[f'{kind}_accuracy']):.0%} in the right class")
-        axes.set(
-            xlabel=with_units("estimate", table.attrs), ylabel=with_units("reference", table.attrs)
-        )
+        _label_axes(axes, table, "estimate", "reference")
 
 
 def _summary(figure: Figure, table: xr.Dataset) -> None:
@@ -184,7 +148,7 @@ def _epistemic_ratio(figure: Figure, table: xr.Dataset) -> None:
 
 
 def _methods(figure: Figure, table: xr.Dataset) -> None:
-    """Each split's MAE, then the posteriors of the differences: Kröber et al.'s Fig. 3."""
+    """Draw each split's MAE and the posteriors of the differences, as in Kröber et al.'s Fig. 3."""
     methods = table["model"].values.tolist()
     pairs, rows = list(combinations(methods, 2)), table.sizes["target"]
     figure.set_size_inches(3.3 * (len(pairs) + 1), 2.5 * rows + 0.2)
@@ -203,11 +167,11 @@ def _methods(figure: Figure, table: xr.Dataset) -> None:
 
 
 def _posterior(axes: Any, test: xr.Dataset, rope: float, degrees: int) -> None:
+    """Draw the density of a difference, and the region of practical equivalence (``rope``)."""
     from scipy.stats import t
 
-    density = t(
-        degrees, float(test["difference"]), max(float(test["difference_scale"]), rope / 100)
-    )
+    scale = max(float(test["difference_scale"]), rope / 100)
+    density = t(degrees, float(test["difference"]), scale)
     low, high = density.interval(0.998)
     x = np.linspace(min(low, -1.5 * rope), max(high, 1.5 * rope), 300)
     axes.fill_between(x, density.pdf(x), color=BLUE, alpha=0.6, linewidth=0)
@@ -218,6 +182,33 @@ def _posterior(axes: Any, test: xr.Dataset, rope: float, degrees: int) -> None:
     axes.set(yticks=[], ylim=0)
     axes.locator_params("x", nbins=4)
     axes.spines["left"].set_visible(False)
+
+
+def _coverage(axes: Any, shares: Any) -> None:
+    percent = 100 * np.asarray(shares)
+    _diagonal(axes, min(40, percent.min() - 5), 102)
+    axes.plot(LEVELS, percent, "o-", color=BLUE)
+    axes.set(xlabel="Interval, %", ylabel="Pixels within it, %", xticks=LEVELS, title="Coverage")
+
+
+def _diagonal(axes: Any, low: float, high: float) -> None:
+    """Draw the 1:1 line, and give both axes its range."""
+    axes.plot([low, high], [low, high], "--", color=GREY, linewidth=1, zorder=1)
+    axes.set(xlim=(low, high), ylim=(low, high), aspect="equal")
+
+
+def _label_axes(axes: Any, table: xr.Dataset, x: str, y: str) -> None:
+    axes.set(xlabel=with_units(x, table.attrs), ylabel=with_units(y, table.attrs))
+
+
+def with_units(text: str, attrs: Mapping[Any, Any]) -> str:
+    """Make a label from a name and the units among its attributes.
+
+    >>> with_units("slope", {"units": "degree"}), with_units("n_obs", {"units": "1"})
+    ('Slope, degree', 'N_obs')
+    """
+    label, units = text[:1].upper() + text[1:], attrs.get("units") or "1"
+    return label if units == "1" else f"{label}, {units}"
 
 
 DRAW_TABLE: dict[str, Callable[[Figure, xr.Dataset], None]] = {

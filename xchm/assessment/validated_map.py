@@ -1,7 +1,7 @@
-"""A map, checked, with what it knows about its errors.
+"""Check that a Dataset is a whole map, and read it one window at a time.
 
-Pixels come from the current Dask scheduler, and are worked on here. So a cluster's workers need
-not see the reference or the polygons.
+The current Dask scheduler computes the pixels, and this process works on them. So the workers of
+a cluster need no access to the reference or the polygons.
 """
 
 from collections import deque
@@ -20,7 +20,7 @@ import xarray as xr
 from xchm.core.display import progress_bar
 from xchm.core.files import temporary_folder
 from xchm.core.georeference import north_up, require_grid
-from xchm.core.grid import Grid
+from xchm.core.grid import Grid, pixel_metres
 from xchm.core.parallel import on_cluster, small_gdal_cache, thread_count
 from xchm.core.validation import LANDSCAPE, SIMULATED, is_height
 from xchm.core.windows import Window
@@ -30,82 +30,13 @@ from xchm.mapping.attributes import WITHHELD, ErrorRecord, withheld_footprint
 from xchm.mapping.edits import EditCheck
 from xchm.model.footprint import Footprint
 
-SIDE = 1024
+SIDE = 1024  # A window is about this many pixels wide and high.
 _MOST_THREADS = 16
-
-
-def targets_of(data: Any) -> list[str]:
-    """Those that a map of several still holds."""
-    names = str(data.attrs.get("targets", "")).split() if isinstance(data, xr.Dataset) else []
-    return [name for name in names if {name, f"{name}_variance"} <= data.keys()]
-
-
-def one_target(data: Any, verb: str, target: str | None) -> Any:
-    """The map as a model of this target alone would have made it."""
-    names = targets_of(data) or [_target_of(data, verb)]
-    if target not in names and (target is not None or len(names) > 1):
-        raise XchmError(f"{verb} takes one of the map's {names}. Name it with target=.")
-    data = _decoded(data)
-    if "targets" not in data.attrs:
-        return data
-    name = target or names[0]
-    own = {key.removeprefix(f"{name}."): value for key, value in data.attrs.items()}
-    data = data.drop_vars(
-        [other + end for other in set(names) - {name} for end in ("", "_variance")]
-    )
-    data = data.rename({f"{name}_variance": "variance"})
-    data.attrs = {k: v for k, v in own.items() if "." not in k and k != "targets"} | {
-        "target": name
-    }
-    return data
-
-
-def _decoded(data: xr.Dataset) -> xr.Dataset:
-    """Exports leave nodata values in the pixels, and the CRS among the variables."""
-    coded = [name for name in data if np.isfinite(data[name].attrs.get("_FillValue", np.nan))]
-    data = data.assign(xr.decode_cf(data[coded]).data_vars) if coded else data
-    return data.set_coords(data.keys() & {"spatial_ref"})
-
-
-def _target_of(data: Any, verb: str) -> str:
-    name = data.attrs.get("target") if isinstance(data, xr.Dataset) else None
-    if not name or not {name, "variance"} <= data.keys() or "residual_quantiles" not in data.attrs:
-        raise XchmError(f"{verb} needs a whole map from predict or open_map, with its attributes.")
-    return str(name)
-
-
-def edit_check(data: xr.Dataset, grid: Grid | None) -> EditCheck:
-    name = str(data.attrs["target"])
-    about = data[name].attrs
-    of_trees = is_height(name) and about.get("units") == "m"
-    return EditCheck.of(data.attrs, grid, float(about.get("valid_min", -np.inf)), of_trees)
-
-
-def checked_estimate(data: xr.Dataset) -> xr.DataArray:
-    """Give a map's estimate through its `EditCheck`, lazily if the map is lazy."""
-    try:
-        grid = north_up(data)[1]
-    except ValueError:  # Single pixels were picked from the map.
-        grid = None
-    pair = data[[data.attrs["target"], "variance"]].unify_chunks()
-    estimate = pair[str(data.attrs["target"])]
-    variance = pair["variance"].broadcast_like(estimate).transpose(*estimate.dims)
-    check = edit_check(data, grid)
-    if estimate.chunks and variance.chunks:
-        return estimate.copy(
-            data=estimate.data.map_blocks(check, variance.data, meta=estimate.data)
-        )
-    return estimate.copy(data=check(estimate.values, variance.values))
-
-
-def flag_share(flag: Any) -> Any:
-    """A coarsened map holds shares of a flag, and a reprojected one holds 255 outside."""
-    return np.where(flag <= 1, flag, 0)
 
 
 @dataclass(frozen=True, eq=False)
 class ValidatedMap:
-    """``data`` is north up, with y and x last."""
+    """A checked map of the one target ``name``. Its ``data`` is north up, with y and x last."""
 
     data: xr.Dataset
     grid: Grid
@@ -115,10 +46,11 @@ class ValidatedMap:
     def of(
         cls, data: Any, verb: str, target: str | None = None, years: bool = False
     ) -> ValidatedMap:
+        """Check a map for the function ``verb``. ``years`` allows a map of several years."""
         data = one_target(data, verb, target)
         name = str(data.attrs["target"])
         data, grid, _ = require_grid(data, "map")
-        allowed = ["y", "x", *["year"] * years]
+        allowed = ["y", "x", "year"] if years else ["y", "x"]
         others = [dim for dim in data[name].dims if dim not in allowed]
         if several := [dim for dim in others if data.sizes[dim] != 1]:
             raise XchmError(
@@ -151,39 +83,114 @@ class ValidatedMap:
 
     @property
     def layers(self) -> list[xr.Variable]:
-        """The estimate, its variance and the flag."""
+        """Give the estimate, its variance and the flag for unfamiliar imagery."""
         estimate = self.data[self.name].variable
-        none = xr.Variable(estimate.dims, np.broadcast_to(np.uint8(0), estimate.shape))
-        return [
-            estimate,
-            self.data["variance"].variable,
-            self.data.variables.get("unfamiliar", none),
-        ]
+        no_flags = xr.Variable(estimate.dims, np.broadcast_to(np.uint8(0), estimate.shape))
+        flags = self.data.variables.get("unfamiliar", no_flags)
+        return [estimate, self.data["variance"].variable, flags]
+
+    @property
+    def windows(self) -> list[Window]:
+        return list(tiling(self.layers[0]).values())
+
+    @property
+    def pixel_hectares(self) -> float:
+        return pixel_metres(self.grid).prod(0).mean() / 1e4
 
     @cached_property
     def check(self) -> EditCheck:
-        return edit_check(self.data, self.grid)
+        return _edit_check(self.data, self.grid)
 
     @cached_property
     def footprint(self) -> Footprint | None:
-        """It is None if the map withholds its plots, and its model is not at hand."""
+        """Give the model's footprint, or None if the map withholds it and no model is set."""
         if WITHHELD in self.data.attrs:
             return withheld_footprint(str(self.data.attrs.get("model_id")))
         return self.errors.seen
 
     def seen(self, grid: Grid) -> np.ndarray:
-        """Where the model was trained or calibrated."""
+        """Mark the pixels that the model was trained or calibrated on."""
         known = self.footprint or self.errors.seen
         return known.covers(grid, self.data.attrs.get(LANDSCAPE, ""))
 
     def table_attrs(self, kind: str) -> dict[str, Any]:
-        """For a table made from this map. ``plot`` goes by its kind."""
+        """Give the attributes of a table about this map. `plot` picks a figure by ``kind``."""
         kept = {k: v for k, v in self.data.attrs.items() if k in ("model_id", SIMULATED)}
         return {"xchm_table": kind, "target": self.name, "units": self.units or "", **kept}
 
 
+def targets_of(data: Any) -> list[str]:
+    """Name the targets of a map that has several. Leave out those that the user has dropped."""
+    names = str(data.attrs.get("targets", "")).split() if isinstance(data, xr.Dataset) else []
+    return [name for name in names if {name, f"{name}_variance"} <= data.keys()]
+
+
+def one_target(data: Any, verb: str, target: str | None) -> Any:
+    """Give the map that a model with only this target would have made."""
+    names = targets_of(data) or [_target_of(data, verb)]
+    if target not in names and (target is not None or len(names) > 1):
+        raise XchmError(f"{verb} takes one of the map's {names}. Name it with target=.")
+    data = _decoded(data)
+    if "targets" not in data.attrs:
+        return data
+    name = target or names[0]
+    own = {key.removeprefix(f"{name}."): value for key, value in data.attrs.items()}
+    others = [other + end for other in set(names) - {name} for end in ("", "_variance")]
+    data = data.drop_vars(others).rename({f"{name}_variance": "variance"})
+    data.attrs = {key: value for key, value in own.items() if "." not in key and key != "targets"}
+    data.attrs["target"] = name
+    return data
+
+
+def _target_of(data: Any, verb: str) -> str:
+    name = data.attrs.get("target") if isinstance(data, xr.Dataset) else None
+    if not name or not {name, "variance"} <= data.keys() or "residual_quantiles" not in data.attrs:
+        raise XchmError(f"{verb} needs a whole map from predict or open_map, with its attributes.")
+    return str(name)
+
+
+def _decoded(data: xr.Dataset) -> xr.Dataset:
+    """Undo what an export leaves: nodata values in the pixels, and the CRS as a variable."""
+    with_nodata = [name for name in data if np.isfinite(data[name].attrs.get("_FillValue", np.nan))]
+    data = data.assign(xr.decode_cf(data[with_nodata]).data_vars) if with_nodata else data
+    return data.set_coords(data.keys() & {"spatial_ref"})
+
+
+def is_tree_height(data: xr.Dataset) -> bool:
+    """Say whether the target of a map with one target is the height of trees, in metres."""
+    name = str(data.attrs["target"])
+    return is_height(name) and data[name].attrs.get("units") == "m"
+
+
+def checked_estimate(data: xr.Dataset) -> xr.DataArray:
+    """Give a map's estimate through its `EditCheck`, lazily if the map is lazy."""
+    try:
+        grid = north_up(data)[1]
+    except ValueError:  # Single pixels were picked from the map.
+        grid = None
+    pair = data[[data.attrs["target"], "variance"]].unify_chunks()
+    estimate = pair[str(data.attrs["target"])]
+    variance = pair["variance"].broadcast_like(estimate).transpose(*estimate.dims)
+    check = _edit_check(data, grid)
+    if estimate.chunks and variance.chunks:
+        return estimate.copy(
+            data=estimate.data.map_blocks(check, variance.data, meta=estimate.data)
+        )
+    return estimate.copy(data=check(estimate.values, variance.values))
+
+
+def _edit_check(data: xr.Dataset, grid: Grid | None) -> EditCheck:
+    floor = float(data[data.attrs["target"]].attrs.get("valid_min", -np.inf))
+    return EditCheck.of(data.attrs, grid, floor, is_tree_height(data))
+
+
+def flag_share(flag: Any) -> Any:
+    """Give each pixel's flagged share. Coarsened maps hold fractions, and reprojected ones 255."""
+    return np.where(flag <= 1, flag, 0)
+
+
 def tiling(layer: xr.Variable) -> dict[tuple[int, int], Window]:
-    """By row and column. Windows hold whole chunks, so that none is computed twice."""
+    """Give the windows by row and column. They hold whole chunks, so none is computed twice."""
     rows, columns = (enumerate(_spans(layer, axis)) for axis in "yx")
     return {(i, j): (down, across) for (i, down), (j, across) in product(rows, columns)}
 
@@ -198,30 +205,34 @@ def _spans(layer: xr.Variable, axis: str) -> list[slice]:
 
 
 def read(layers: Sequence[xr.Variable], window: Window) -> list[np.ndarray]:
-    """Together, so that the layers of a lazy map share one run of the model."""
+    """Read a window of all layers together, so that a lazy map's model runs only once."""
     import dask
     from dask.base import get_scheduler
 
     parts: list[Any] = []
     for layer in layers:
-        index, source = (*[slice(None)] * (layer.ndim - 2), *window), sliceable(layer)
+        index = (*[slice(None)] * (layer.ndim - 2), *window)
+        source = sliceable(layer)
         parts.append(layer.data[index] if source is None else np.asarray(source[index]))
     if all(isinstance(part, np.ndarray) for part in parts):
         return parts
     # Dask would give each of our threads a pool of its own.
-    threaded = get_scheduler(collections=[p for p in parts if dask.is_dask_collection(p)])
-    shared = {"pool": _pool(thread_count(), getpid())} if threaded is dask.threaded.get else {}
+    scheduler = get_scheduler(collections=[p for p in parts if dask.is_dask_collection(p)])
+    shared = (
+        {"pool": _shared_pool(thread_count(), getpid())} if scheduler is dask.threaded.get else {}
+    )
     return list(dask.compute(*parts, traverse=False, **shared))
 
 
 @cache
-def _pool(threads: int, process: int) -> ThreadPoolExecutor:
+def _shared_pool(threads: int, process: int) -> ThreadPoolExecutor:
+    """Give the pool that all threads share. A forked ``process`` needs its own."""
     return ThreadPoolExecutor(threads, "xchm-compute")
 
 
 def map_windows[T, R](work: Callable[[T], R], windows: Sequence[T], title: str) -> Iterator[R]:
-    """The results in order, with only a few of them held at a time."""
-    threads = min(thread_count(), _MOST_THREADS * (1 + on_cluster()))
+    """Run ``work`` on threads and yield the results in order. Only a few are held at a time."""
+    threads = min(thread_count(), 2 * _MOST_THREADS if on_cluster() else _MOST_THREADS)
     pool, running = ThreadPoolExecutor(threads, "xchm-windows"), deque[Future[R]]()
     counted = progress_bar(title, windows, unit="tile", delay=2)
     try:
@@ -233,19 +244,23 @@ def map_windows[T, R](work: Callable[[T], R], windows: Sequence[T], title: str) 
             while running:
                 yield running.popleft().result()
     finally:
+        # Unlike waiting_pool, don't wait: after Ctrl-C, a lazy map's windows may take minutes.
         pool.shutdown(wait=False, cancel_futures=True)
 
 
 @contextmanager
-def computed(validated: ValidatedMap) -> Iterator[ValidatedMap]:
-    """Not by ``to_zarr``: a cluster's workers can't write to this machine's disk."""
+def stored_temporarily(validated: ValidatedMap) -> Iterator[ValidatedMap]:
+    """Compute a lazy map into a temporary folder, so that it can be read several times.
+
+    This process writes the tiles, because a cluster's workers can't reach this machine's disk.
+    """
     import dask.array as da
 
     if all(sliceable(layer) is not None for layer in validated.layers):
         yield validated
         return
     layers = {str(n): v.variable for n, v in validated.data.items() if v.dims[-2:] == ("y", "x")}
-    windows = list(tiling(validated.layers[0]).values())
+    windows = validated.windows
     with temporary_folder("map") as folder:
         empty = {
             n: (v.dims, da.empty(v.shape, dtype=v.dtype, chunks=SIDE)) for n, v in layers.items()

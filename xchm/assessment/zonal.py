@@ -1,8 +1,7 @@
-"""Means of stands, with errors that allow for neighbours erring alike."""
+"""Give the means of stands, with errors that allow for the correlation between pixels."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -19,12 +18,13 @@ from xchm.errors import XchmError
 if TYPE_CHECKING:
     from geopandas import GeoDataFrame
 
-    from xchm.assessment.zonal_sums import ZonalSums
+    from xchm.assessment.zonal_sums import LayerReader, ZonalSums
 
-COLUMNS = "mean", "std_error", "lower", "upper", "mapped", "unfamiliar"
-_POLYGONAL = -1, 3, 6, 7  # Shapely's numbers for none, polygons, multipolygons and collections.
+_COLUMNS = "mean", "std_error", "lower", "upper", "mapped", "unfamiliar"
+_COLLECTION = 7  # Shapely's number for this type of geometry.
+_POLYGONAL = -1, 3, 6, _COLLECTION  # The others are for none, polygons and multipolygons.
 _LONGEST_EDGE = 1000  # Metres. Straight edges bend in another CRS.
-_METRES_A_RADIAN = 6.4e6
+_METRES_PER_RADIAN = 6.4e6
 
 
 def zonal(
@@ -36,23 +36,30 @@ def zonal(
     layer: str | None = None,
     target: str | None = None,
 ) -> GeoDataFrame:
-    """Each polygon's mean, with an interval that allows for spatially correlated error.
+    """Give each polygon's mean, with an interval that allows for spatially correlated errors.
 
-    Pixels count by the share that the polygon covers. It works on a map of `change` too.
+    Each pixel counts by the share of it that the polygon covers.
 
     Parameters
     ----------
-    polygons
-        A vector file, a GeoDataFrame, GeoJSON or shapely geometries, in any CRS.
-    level
-        The share of polygons whose true mean the interval should hold.
-    layer
+    data : xarray.Dataset
+        A map from `predict`, `open_map` or `change`.
+    polygons : path, GeoDataFrame, GeoJSON or shapely geometries
+        The stands, in any CRS. A file or a GeoDataFrame must state its CRS. Other shapes that state
+        none are in degrees if their coordinates allow it, and otherwise in the map's CRS.
+    level : float, default 0.9
+        The share of polygons whose true mean should lie within the interval.
+    layer : str, optional
         The file's layer, if it has several.
+    target : str, optional
+        The variable to use, if the map has several targets.
 
     Returns
     -------
-    The polygons' rows with ``mean``, ``std_error``, ``lower`` and ``upper``, which are of the
-    share of the polygon that is ``mapped``, and the share of that which is ``unfamiliar``.
+    geopandas.GeoDataFrame
+        The polygons' rows, with new columns. ``mapped`` is the share of the polygon that has
+        values. ``mean``, ``std_error``, ``lower``, ``upper`` and the ``unfamiliar`` share describe
+        that part.
 
     Examples
     --------
@@ -64,7 +71,7 @@ def zonal(
     check_level(level)
     validated = ValidatedMap.of(data, "zonal", target)
     zones = Zones.of(polygons, validated.grid, "polygons", layer)
-    if taken := [name for name in zones.table.columns if str(name).lower() in COLUMNS]:
+    if taken := [name for name in zones.table.columns if str(name).lower() in _COLUMNS]:
         raise XchmError(
             f"The polygons already have the columns {taken}. Drop them, or use .rename(columns=)."
         )
@@ -72,34 +79,35 @@ def zonal(
 
 
 def stand_means(validated: ValidatedMap, zones: Zones, level: float) -> dict[str, np.ndarray]:
-    """`COLUMNS`."""
+    """Compute the columns that `zonal` adds."""
     import shapely
 
-    def layers(window: Window) -> list[np.ndarray]:
+    def read_layers(window: Window) -> list[np.ndarray]:
         estimate, variance, flag = read(validated.layers, window)
         estimate = validated.check(estimate, variance)
         sigma = np.sqrt(np.where(np.isfinite(estimate) & (variance > 0), variance, np.nan))
         return [sigma, estimate, flag_share(flag)]
 
-    sums = zones.sums(validated, layers)
+    sums = zones.sums(validated, read_layers)
     pixels = np.where(sums.pixels > 0, sums.pixels, np.nan)
-    (mean, unfamiliar), error = sums.layers / pixels, np.sqrt(sums.variance) / pixels
-    reach = validated.errors.correlation.factor(level) * error
-    lower, upper = np.clip([mean - reach, mean + reach], validated.floor, validated.ceiling)
+    mean, unfamiliar = sums.layers / pixels
+    error = np.sqrt(sums.variance) / pixels
+    margin = validated.errors.correlation.t_quantile(level) * error
+    lower, upper = np.clip([mean - margin, mean + margin], validated.floor, validated.ceiling)
     mapped = np.nan_to_num(pixels / shapely.area(zones.shapes)).round(6)
-    return dict(zip(COLUMNS, (mean, error, lower, upper, mapped, unfamiliar), strict=True))
+    return dict(zip(_COLUMNS, (mean, error, lower, upper, mapped, unfamiliar), strict=True))
 
 
 @dataclass(frozen=True, eq=False)
 class Zones:
-    """``table`` is the user's, and ``shapes`` its valid polygons as (column, row)."""
+    """The user's ``table`` of polygons, and their mended ``shapes`` in pixels, as (column, row)."""
 
     table: Any
     shapes: np.ndarray
-    grid: Grid
 
     @classmethod
     def of(cls, polygons: Any, grid: Grid, keyword: str, layer: str | None = None) -> Zones:
+        """Open polygons and put them on a grid. Messages call them by their ``keyword``."""
         import shapely
 
         table = open_shapes(polygons, keyword, layer=layer, map_crs=grid.crs)
@@ -112,7 +120,7 @@ class Zones:
         if shapes.crs != grid.crs:
             check_convertible(shapes.crs, grid.crs)
             unit = shapes.crs.axis_info[0].unit_conversion_factor
-            step = _LONGEST_EDGE / unit / (_METRES_A_RADIAN if shapes.crs.is_geographic else 1)
+            step = _LONGEST_EDGE / unit / (_METRES_PER_RADIAN if shapes.crs.is_geographic else 1)
             long = shapely.length(shapes.values) > step
             plausible = shapely.length(shapes.values) < 1e6 * step
             shapes = shapes.copy()
@@ -126,36 +134,29 @@ class Zones:
         pixels[invalid] = shapely.make_valid(
             pixels[invalid], method="structure", keep_collapsed=False
         )
-        for row in np.flatnonzero(shapely.get_type_id(pixels) == _POLYGONAL[-1]):
+        for row in np.flatnonzero(shapely.get_type_id(pixels) == _COLLECTION):
             pixels[row] = shapely.buffer(pixels[row], 0)  # Its parts may overlap, or be lines.
-        return cls(table, shapely.orient_polygons(pixels), grid)
+        return cls(table, shapely.orient_polygons(pixels))
 
-    def within(self, windows: dict[Any, Window]) -> dict[Any, np.ndarray]:
-        """The rows that touch each window, where any does."""
+    def sums(self, validated: ValidatedMap, read_layers: LayerReader) -> ZonalSums:
+        """Sum two layers over each polygon, as `sum_over_zones` describes."""
         import shapely
 
+        from xchm.assessment.zonal_sums import sum_over_zones
+
+        windows = tiling(validated.layers[0])
         boxes = [shapely.box(x.start, y.start, x.stop, y.stop) for y, x in windows.values()]
         places, rows = shapely.STRtree(self.shapes).query(boxes, "intersects")
         if not len(rows):
-            edges = (
-                ", ".join(f"{e:.8g}" for e in b)
-                for b in (self.table.total_bounds, self.grid.bounds)
+            theirs, ours = (
+                ", ".join(f"{edge:.8g}" for edge in bounds)
+                for bounds in (self.table.total_bounds, validated.grid.bounds)
             )
             raise XchmError(
-                "No polygon overlaps the map: they span ({}) in {crs}, and the map ({}). Check "
-                "their CRS.".format(*edges, crs=self.table.crs.name)
+                f"No polygon overlaps the map: they span ({theirs}) in {self.table.crs.name}, and "
+                f"the map ({ours}). Check their CRS."
             )
         found, starts = np.unique(places, return_index=True)
-        variables = list(windows)
-        return {
-            variables[i]: some for i, some in zip(found, np.split(rows, starts[1:]), strict=True)
-        }
-
-    def sums(
-        self, validated: ValidatedMap, read: Callable[[Window], list[np.ndarray]]
-    ) -> ZonalSums:
-        from xchm.assessment.zonal_sums import sum_over_zones
-
-        return sum_over_zones(
-            validated, self.shapes, self.within(tiling(validated.layers[0])), read, 2
-        )
+        tiles = list(windows)
+        members = {tiles[i]: r for i, r in zip(found, np.split(rows, starts[1:]), strict=True)}
+        return sum_over_zones(validated, self.shapes, members, read_layers)

@@ -1,4 +1,8 @@
-"""Sum layers over polygons, each pixel by its covered share, with the variance of that sum."""
+"""Sum layers over polygons, and give the variance of each sum.
+
+Each pixel counts by the share of it that a polygon covers. This module imports Numba, which is
+slow, so import it only when it is needed.
+"""
 
 import math
 from collections import defaultdict
@@ -14,11 +18,14 @@ from xchm.core.jit import kernel
 from xchm.core.windows import Window
 from xchm.uncertainty.areal_variance import ZonePart, variance_between, variance_within
 
+LayerReader = Callable[[Window], list[np.ndarray]]
+
+_SUMS = 4  # For each shape: its pixels, two layers and the variance.
 _ROUNDING = 1e-9
 
 
 class ZonalSums(NamedTuple):
-    """A row a polygon. ``pixels`` is its area where σ is known."""
+    """Each polygon's area in ``pixels`` with a known σ, its sums, and the variance of a sum."""
 
     pixels: np.ndarray
     layers: np.ndarray
@@ -26,50 +33,52 @@ class ZonalSums(NamedTuple):
 
 
 def sum_over_zones(
-    validated: ValidatedMap,
-    shapes: np.ndarray,
-    members: dict[tuple[int, int], np.ndarray],
-    read: Callable[[Window], list[np.ndarray]],
-    count: int,
+    validated: ValidatedMap, shapes: np.ndarray, members: dict[Any, np.ndarray], read: LayerReader
 ) -> ZonalSums:
-    """``read`` gives σ, NaN for pixels to leave out, and ``count`` layers to sum."""
+    """Sum two layers over each shape, and find the variance of such a sum.
+
+    ``members`` has the rows of the shapes that touch each tile of the map. ``read`` gives three
+    layers of a window: σ, which is NaN for pixels to leave out, and the two layers to sum.
+    """
     windows, correlation = tiling(validated.layers[0]), validated.errors.correlation
     size = pixel_metres(validated.grid)[:, len(validated.grid.y) // 2]
-    parts = correlation.decays(size), np.array(correlation.shares)
-    waiting = np.bincount(np.concatenate(list(members.values())), minlength=len(shapes))
-    is_cut = waiting > 1
+    decays, shares = correlation.decays(size), np.array(correlation.shares)
+    tiles_left = np.bincount(np.concatenate(list(members.values())), minlength=len(shapes))
+    is_cut = tiles_left > 1
 
     def work(tile: tuple[int, int]) -> tuple[np.ndarray, np.ndarray, dict[int, ZonePart]]:
-        rows, window = members[tile], windows[tile]
-        boxes = _boxes(shapes[rows], window)
-        rows, boxes = (a[(boxes[:, 1::2] > boxes[:, ::2]).all(1)] for a in (rows, boxes))
-        sums, pieces = np.zeros((len(rows), count + 2)), {}
+        rows = members[tile]
+        boxes = _boxes(shapes[rows], windows[tile])
+        has_area = (boxes[:, 1::2] > boxes[:, ::2]).all(1)
+        rows, boxes = rows[has_area], boxes[has_area]
+        sums, parts = np.zeros((len(rows), _SUMS)), {}
         if len(rows):
             top, left = corner = boxes[:, ::2].min(0)
             bottom, right = boxes[:, 1::2].max(0)
             layers = np.array(read((slice(top, bottom), slice(left, right))), np.float32)
-            facts = *_outlines(shapes[rows]), boxes, layers, corner
-            _sum_all(sums, *facts, *parts)
+            inputs = *_outlines(shapes[rows]), boxes, layers, corner
+            _sum_all(sums, *inputs, decays, shares)
             for i in np.flatnonzero(is_cut[rows]):
-                deviations = _sum_one(np.zeros(count + 1), i, *facts)
-                pieces[rows[i]] = ZonePart.of(tile, boxes[i, 0], boxes[i, 2], deviations, parts[0])
-        return rows, sums, pieces
+                deviations = _sum_one(np.zeros(_SUMS), i, *inputs)
+                parts[rows[i]] = ZonePart.of(tile, boxes[i, 0], boxes[i, 2], deviations, decays)
+        return rows, sums, parts
 
-    totals, open_zones = np.zeros((len(shapes), count + 2)), defaultdict(list)
+    totals, unfinished = np.zeros((len(shapes), _SUMS)), defaultdict(list)
+    pixels, variance = totals[:, 0], totals[:, -1]
     results = map_windows(work, list(members), "Summing")
-    for touched, (rows, sums, pieces) in zip(members.values(), results, strict=True):
+    for touched, (rows, sums, parts) in zip(members.values(), results, strict=True):
         totals[rows] += sums
-        waiting[touched] -= 1
-        for row, piece in pieces.items():
-            open_zones[row].append(piece)
-        for row in touched[(waiting[touched] == 0) & is_cut[touched]]:
-            if found := open_zones.pop(row, None):
-                totals[row, -1] += variance_between(found, *parts)
-    return ZonalSums(totals[:, 0], totals[:, 1:-1].T, totals[:, -1])
+        tiles_left[touched] -= 1
+        for row, part in parts.items():
+            unfinished[row].append(part)
+        for row in touched[(tiles_left[touched] == 0) & is_cut[touched]]:
+            if found := unfinished.pop(row, None):
+                variance[row] += variance_between(found, decays, shares)
+    return ZonalSums(pixels, totals[:, 1:-1].T, variance)
 
 
 def _boxes(shapes: np.ndarray, window: Window) -> np.ndarray:
-    """Top, bottom, left and right."""
+    """Give each shape's top, bottom, left and right within the window, in whole pixels."""
     left, top, right, bottom = shapely.bounds(shapes).T
     edges = np.stack([np.floor(top), np.ceil(bottom), np.floor(left), np.ceil(right)], 1)
     low, high = np.repeat([(span.start, span.stop) for span in window], 2, 0).T
@@ -77,30 +86,10 @@ def _boxes(shapes: np.ndarray, window: Window) -> np.ndarray:
 
 
 def _outlines(shapes: np.ndarray) -> tuple[Any, ...]:
-    """The points, where each ring starts among them, and each shape's first ring."""
+    """Give all points, the first point of each ring, and the first ring of each shape."""
     _, points, (rings, *groups) = shapely.to_ragged_array(shapes, include_z=False)
     firsts = groups[0] if len(groups) == 1 else groups[0][groups[1]]
     return points, rings.astype(np.int64), firsts.astype(np.int64)
-
-
-@kernel
-def _sum_one(
-    sums: Any, i: int, points: Any, rings: Any, firsts: Any, boxes: Any, layers: Any, corner: Any
-) -> np.ndarray:
-    """Add shape ``i`` to ``sums``, and give its pixels' share × σ."""
-    shares = coverage(points, rings[firsts[i] : firsts[i + 1] + 1], boxes[i])
-    top, left = boxes[i, 0] - corner[0], boxes[i, 2] - corner[1]
-    for row in range(shares.shape[0]):
-        for column in range(shares.shape[1]):
-            share, sigma = shares[row, column], layers[0, top + row, left + column]
-            if share and np.isfinite(sigma):
-                sums[0] += share
-                for layer in range(1, len(layers)):
-                    sums[layer] += share * layers[layer, top + row, left + column]
-                shares[row, column] = share * sigma
-            else:
-                shares[row, column] = 0
-    return shares
 
 
 @kernel
@@ -121,12 +110,33 @@ def _sum_all(
 
 
 @kernel
-def coverage(points: np.ndarray, rings: np.ndarray, box: np.ndarray) -> np.ndarray:
-    """Within ``box``: top, bottom, left and right, in whole pixels.
+def _sum_one(
+    sums: Any, i: int, points: Any, rings: Any, firsts: Any, boxes: Any, layers: Any, corner: Any
+) -> np.ndarray:
+    """Add shape ``i`` to ``sums``, and give each of its pixels' covered share × σ."""
+    shares = coverage(points, rings[firsts[i] : firsts[i + 1] + 1], boxes[i])
+    top, left = boxes[i, 0] - corner[0], boxes[i, 2] - corner[1]
+    for row in range(shares.shape[0]):
+        for column in range(shares.shape[1]):
+            share, sigma = shares[row, column], layers[0, top + row, left + column]
+            if share and np.isfinite(sigma):
+                sums[0] += share
+                for layer in range(1, len(layers)):
+                    sums[layer] += share * layers[layer, top + row, left + column]
+                shares[row, column] = share * sigma
+            else:
+                shares[row, column] = 0
+    return shares
 
-    ``points`` are (column, row), and ``rings`` where each closed ring starts and the last ends.
-    Outlines run counter-clockwise in those coordinates, and holes the other way. Each edge adds
-    or takes away all the area to its right, which is noted as steps and summed along the rows.
+
+@kernel
+def coverage(points: np.ndarray, rings: np.ndarray, box: np.ndarray) -> np.ndarray:
+    """Give the share that a polygon covers of each pixel in ``box`` (top, bottom, left, right).
+
+    ``points`` are (column, row). ``rings`` has the start of each closed ring and the end of the
+    last. Outlines run counter-clockwise in those coordinates, and holes run the other way. Each
+    edge adds or removes all the area to its right. That is noted as steps, which are then summed
+    along the rows.
     """
     height, width = box[1] - box[0], box[3] - box[2]
     steps = np.zeros((height, width + 2))
@@ -153,6 +163,7 @@ def coverage(points: np.ndarray, rings: np.ndarray, box: np.ndarray) -> np.ndarr
 
 @kernel
 def _cross_row(steps: np.ndarray, west: float, east: float, rise: float) -> None:
+    """Note the steps of an edge that runs from ``west`` to ``east`` within one row."""
     width = len(steps) - 2
     if east - west < _ROUNDING:
         place = min(max(west, 0.0), width)

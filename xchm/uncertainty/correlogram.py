@@ -40,7 +40,7 @@ class Correlation(msgspec.Struct, frozen=True):
     def __call__(self, metres: np.ndarray) -> np.ndarray:
         return self.decays(metres) @ np.array(self.shares)
 
-    def factor(self, level: float) -> float:
+    def t_quantile(self, level: float) -> float:
         """The standard errors each side of a mean. Student's t, as they rest on few blocks."""
         from scipy.special import stdtrit
 
