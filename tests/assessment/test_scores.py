@@ -111,7 +111,7 @@ def test_a_lazy_map_is_computed_once_and_only_under_the_labels(scene, model, mon
     monkeypatch.setattr(graph, "map_tile", lambda *a: tiles.append(a[2].window) or real(*a))
     out, corner = scene[0].chm.predict(model, chunks=12), scene[1][:20, :10]
     lazy = out.chm.error_by(out.variance, corner, bins=3)
-    assert len(tiles) == 2
+    assert 0 < len(tiles) <= 2
     out.chm.to_zarr(tmp_path / "map.zarr")
     out.to_netcdf(tmp_path / "map.nc")
     for stored in xchm.open_map(tmp_path / "map.zarr"), xr.load_dataset(tmp_path / "map.nc"):

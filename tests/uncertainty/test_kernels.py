@@ -1,5 +1,6 @@
 """The kernels outside the networks, against the same in plain NumPy or SciPy."""
 
+import msgspec
 import numpy as np
 import pytest
 from scipy.interpolate import LinearNDInterpolator
@@ -100,8 +101,9 @@ def test_the_mixtures_negative_log_density_equals_scipys():
     peaks, centres, matrices = (generator.normal(size=(3, *[2] * n)) for n in range(3))
     spectra = generator.normal(0, 20, (2, 700))
     known = applicability.Applicability(
-        tuple(peaks), centres.tolist(), matrices.reshape(3, 4).tolist(), (0.0,) * 100
+        peaks.tolist(), centres.tolist(), matrices.reshape(3, 4).tolist(), (0.0,) * 100
     )
+    assert list(msgspec.to_builtins(known)) == ["peaks", "centres", "whitening", "rarities"]
     white = (spectra.T - centres[:, None]) @ matrices
     expected = -logsumexp(peaks[:, None] - 0.5 * (white**2).sum(2), 0)
     np.testing.assert_allclose(known.negative_log_density(spectra), expected)

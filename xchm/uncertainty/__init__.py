@@ -1,1 +1,1 @@
-"""Mixing, calibration and scores. Arrays only."""
+"""Calibrate and score a model's errors. This package works on plain arrays only."""

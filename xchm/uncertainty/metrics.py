@@ -1,4 +1,4 @@
-"""Scores of estimates against labels, from sums that can be gathered a tile at a time."""
+"""Score estimates against labels, from sums that can be collected one tile at a time."""
 
 from collections.abc import Sequence
 
@@ -16,15 +16,25 @@ TERMS = (
 _KEPT_IN_MODELS = "mae", "rmse", "bias", "coverage_90"
 
 
-def sum_terms(
-    pixels: np.ndarray,
-    bins: Sequence[tuple[np.ndarray, int]],
-    residuals: Residuals,
-    floor: float,
-) -> list[pd.DataFrame]:
-    """A table of `TERMS` for each way to bin: each pixel's bin or -1, and the number of bins.
+def scores(
+    estimate: np.ndarray, variance: np.ndarray, labels: np.ndarray, residuals: Residuals
+) -> dict[str, float]:
+    """Give the scores that a model stores, over the pixels with an estimate and a label."""
+    pixels = np.stack([estimate, variance, labels, np.zeros_like(labels)])
+    pixels = pixels[:, np.isfinite(estimate) & np.isfinite(labels)]
+    one_bin = np.zeros(pixels.shape[1], np.int32), 1
+    found = from_sums(*sum_terms(pixels, [one_bin], residuals, -np.inf)).iloc[0]
+    kept = {name: float(found[name]) for name in _KEPT_IN_MODELS}
+    return kept | {"pixels": float(found["count"])}
 
-    ``pixels`` has the rows estimate, variance, label and unfamiliar.
+
+def sum_terms(
+    pixels: np.ndarray, bins: Sequence[tuple[np.ndarray, int]], residuals: Residuals, floor: float
+) -> list[pd.DataFrame]:
+    """Sum the `TERMS` of the scores, and give one table for each binning.
+
+    ``pixels`` has the rows estimate, variance, label and unfamiliar. Each entry of ``bins`` has
+    every pixel's bin or -1, and the number of bins. No interval reaches below ``floor``.
     """
     from xchm.uncertainty.kernels import add_terms
 
@@ -34,19 +44,13 @@ def sum_terms(
         row[:] = np.where(numbers < 0, -1, numbers + int(start))
     factors = np.array([residuals.factors(level / 100) for level in LEVELS])
     sums = np.zeros((starts[-1], len(TERMS)))
-    add_terms(
-        sums,
-        rows,
-        np.ascontiguousarray(pixels, np.float32),
-        np.array(residuals.estimates),
-        factors,
-        float(floor),
-    )
+    pixels = np.ascontiguousarray(pixels, np.float32)
+    add_terms(sums, rows, pixels, np.array(residuals.estimates), factors, float(floor))
     return [pd.DataFrame(part, columns=TERMS) for part in np.split(sums, starts[1:])[:-1]]
 
 
 def from_sums(sums: pd.DataFrame) -> pd.DataFrame:
-    """Each row's scores. The likelihood and the CRPS are a Gaussian's."""
+    """Turn each row of sums into scores. The likelihood and the CRPS assume a Gaussian."""
     means = sums.div(sums["count"], axis=0)
     spread = means.pop("reference²") - means["reference"] ** 2
     squared = means.pop("error²")
@@ -59,21 +63,5 @@ def from_sums(sums: pd.DataFrame) -> pd.DataFrame:
 
 
 def calibration_error(by_sigma: pd.DataFrame) -> float:
-    """Eq. 5 of Alagialoglou et al. (2022), from sums in bins whose ``value`` is σ."""
+    """Compute eq. 5 of Alagialoglou et al. (2022), from sums in bins whose ``value`` is σ."""
     return float((by_sigma["mae"] - by_sigma["value"]).abs().sum() / by_sigma["count"].sum())
-
-
-def scores(
-    estimate: np.ndarray,
-    variance: np.ndarray,
-    labels: np.ndarray,
-    residuals: Residuals,
-) -> dict[str, float]:
-    """The few that a model stores, where both the estimate and the label are known."""
-    pixels = np.stack([estimate, variance, labels, np.zeros_like(labels)])
-    pixels = pixels[:, np.isfinite(estimate) & np.isfinite(labels)]
-    one_bin = np.zeros(pixels.shape[1], np.int32), 1
-    found = from_sums(*sum_terms(pixels, [one_bin], residuals, -np.inf)).iloc[0]
-    return {name: float(found[name]) for name in _KEPT_IN_MODELS} | {
-        "pixels": float(found["count"])
-    }
