@@ -155,9 +155,8 @@ class Comparison:
             indices[name] = variable.binning.assign(values[name])
         bins = [(index.places, len(index.bins)) for index in indices.values()]
         sums = sum_terms(pixels, bins, validated.errors.calibration.residuals, validated.floor)
-        found = {
-            n: add_values(s, values[n], indices[n]) for n, s in zip(indices, sums, strict=True)
-        }
+        named = zip(indices, sums, strict=True)
+        found = {name: add_values(table, values[name], indices[name]) for name, table in named}
         if pairs:
             found[PAIRS] = _pair_histogram(np.array([labels[known], estimate[known]], np.float32))
         return found
@@ -226,11 +225,9 @@ def raster_variable(validated: ValidatedMap, by: Any, bins: Any) -> BinVariable:
     if values.chunks and raster.grid.matches(validated.grid) and raster.is_decoded:
         # It may come from the same lazy map, so it is computed together with the map's layers.
         return BinVariable(values.variable, binning, name, raster.units)
+    nearest = bool(whole or period)  # Classes and directions can't be averaged.
     try:
-        # Classes and directions can't be averaged.
-        labels = raster_labels(
-            [raster], validated.grid, _ANY_QUANTITY, nearest=bool(whole or period)
-        )
+        labels = raster_labels([raster], validated.grid, _ANY_QUANTITY, nearest=nearest)
     except LabelError as error:
         cause = str(error).replace("reference", "raster").replace("cube", "map")
         raise XchmError(cause) from None

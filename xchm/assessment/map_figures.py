@@ -82,10 +82,8 @@ def draw_targets(figure: Figure, maps: list[ValidatedMap]) -> None:
 
 
 def draw_raster(figure: Figure, raster: ReferenceRaster) -> None:
-    (values,) = _overview(
-        raster.values.variable, _whole(raster.grid), lambda window: [raster.read(window)]
-    )
-    attrs = raster.values.attrs
+    layer, attrs = raster.values.variable, raster.values.attrs
+    (values,) = _overview(layer, _whole(raster.grid), lambda window: [raster.read(window)])
     title = with_units(str(attrs.get("long_name") or raster.values.name or ""), attrs)
     _draw(figure, [[Panel(title, values, "angle" if "period" in attrs else "target")]], raster.grid)
 
@@ -119,12 +117,11 @@ def _draw(figure: Figure, rows: list[list[Panel]], grid: Grid) -> None:
     metres = pixel_metres(grid).mean(1) * grid.shape
     unit, (height, width) = ("m", metres) if metres.max() < 500 else ("km", metres / 1000)
     shape = float(np.clip(height / width, 0.3, 2))
-    inches = _PANEL_INCHES * (1.4 if len(rows[0]) < 3 else 1) / max(shape, 1) ** 0.5
-    figure.set_size_inches(
-        len(rows[0]) * (inches + 0.7) + 0.5, len(rows) * (inches * shape + 0.3) + 0.3
-    )
+    down, across = len(rows), len(rows[0])
+    inches = _PANEL_INCHES * (1.4 if across < 3 else 1) / max(shape, 1) ** 0.5
+    figure.set_size_inches(across * (inches + 0.7) + 0.5, down * (inches * shape + 0.3) + 0.3)
     figure.set_layout_engine("compressed")
-    axes = figure.subplots(len(rows), len(rows[0]), squeeze=False, sharex=True, sharey=True)
+    axes = figure.subplots(down, across, squeeze=False, sharex=True, sharey=True)
     panels = [panel for row in rows for panel in row]
     for axis, (title, values, scale, quantity) in zip(axes.flat, panels, strict=True):
         alike = [p.values for p in panels if p.scale == scale and p.quantity == quantity]

@@ -149,9 +149,7 @@ def _raster_variables(validated: ValidatedMap, dem: Any, clouds: Any) -> dict[st
 def _dates_of(validated: ValidatedMap, cube: xr.Dataset | xr.DataArray) -> xr.Dataset:
     """Cut a cube to the dates that the map was made from."""
     year = str(validated.data["year"].item()) if "year" in validated.data.coords else ""
-    dates = [
-        date for date in validated.data.attrs.get("dates", "").split() if date.startswith(year)
-    ]
+    dates = [day for day in validated.data.attrs.get("dates", "").split() if day.startswith(year)]
     prepared = prepare(cube if cube.chunks else cube.chunk("auto"))
     if not (used := prepared["time"].dt.strftime("%Y-%m-%d").isin(dates)).any():
         raise XchmError("clouds= has none of the map's dates. Pass the cube that was mapped.")

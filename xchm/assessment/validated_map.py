@@ -173,9 +173,8 @@ def checked_estimate(data: xr.Dataset) -> xr.DataArray:
     variance = pair["variance"].broadcast_like(estimate).transpose(*estimate.dims)
     check = _edit_check(data, grid)
     if estimate.chunks and variance.chunks:
-        return estimate.copy(
-            data=estimate.data.map_blocks(check, variance.data, meta=estimate.data)
-        )
+        lazy = estimate.data.map_blocks(check, variance.data, meta=estimate.data)
+        return estimate.copy(data=lazy)
     return estimate.copy(data=check(estimate.values, variance.values))
 
 

@@ -121,10 +121,9 @@ class Zones:
             check_convertible(shapes.crs, grid.crs)
             unit = shapes.crs.axis_info[0].unit_conversion_factor
             step = _LONGEST_EDGE / unit / (_METRES_PER_RADIAN if shapes.crs.is_geographic else 1)
-            long = shapely.length(shapes.values) > step
-            plausible = shapely.length(shapes.values) < 1e6 * step
-            shapes = shapes.copy()
-            shapes[long & plausible] = shapes[long & plausible].segmentize(step).values
+            shapes, lengths = shapes.copy(), shapely.length(shapes.values)
+            long = (step < lengths) & (lengths < 1e6 * step)  # A longer one is in a wrong CRS.
+            shapes[long] = shapes[long].segmentize(step).values
             shapes = shapes.to_crs(grid.crs)
         pixels = shapely.transform(
             np.asarray(shapes.values), lambda x, y: grid.locate(x, y)[::-1], interleaved=False

@@ -57,9 +57,9 @@ def sum_over_zones(
             bottom, right = boxes[:, 1::2].max(0)
             layers = np.array(read((slice(top, bottom), slice(left, right))), np.float32)
             inputs = *_outlines(shapes[rows]), boxes, layers, corner
-            _sum_all(sums, *inputs, decays, shares)
+            _sum_all(sums, inputs, decays, shares)
             for i in np.flatnonzero(is_cut[rows]):
-                deviations = _sum_one(np.zeros(_SUMS), i, *inputs)
+                deviations = _sum_one(np.zeros(_SUMS), i, inputs)
                 parts[rows[i]] = ZonePart.of(tile, boxes[i, 0], boxes[i, 2], deviations, decays)
         return rows, sums, parts
 
@@ -93,27 +93,16 @@ def _outlines(shapes: np.ndarray) -> tuple[Any, ...]:
 
 
 @kernel
-def _sum_all(
-    sums: Any,
-    points: Any,
-    rings: Any,
-    firsts: Any,
-    boxes: Any,
-    layers: Any,
-    corner: Any,
-    decays: Any,
-    shares: Any,
-) -> None:
+def _sum_all(sums: np.ndarray, inputs: Any, decays: np.ndarray, shares: np.ndarray) -> None:
     for i in range(len(sums)):
-        deviations = _sum_one(sums[i], i, points, rings, firsts, boxes, layers, corner)
+        deviations = _sum_one(sums[i], i, inputs)
         sums[i, -1] = variance_within(deviations, decays, shares)
 
 
 @kernel
-def _sum_one(
-    sums: Any, i: int, points: Any, rings: Any, firsts: Any, boxes: Any, layers: Any, corner: Any
-) -> np.ndarray:
+def _sum_one(sums: np.ndarray, i: int, inputs: Any) -> np.ndarray:
     """Add shape ``i`` to ``sums``, and give each of its pixels' covered share × σ."""
+    points, rings, firsts, boxes, layers, corner = inputs
     shares = coverage(points, rings[firsts[i] : firsts[i + 1] + 1], boxes[i])
     top, left = boxes[i, 0] - corner[0], boxes[i, 2] - corner[1]
     for row in range(shares.shape[0]):

@@ -124,12 +124,7 @@ def unwrap(shape: Any, near: float | None = None) -> Any:
 
 
 def open_shapes(
-    source: Any,
-    keyword: str,
-    *,
-    layer: str | None = None,
-    columns: list[str] | None = None,
-    map_crs: Any = None,
+    source: Any, keyword: str, layer: str | None = None, columns: Any = None, map_crs: Any = None
 ) -> Any:
     """Give a GeoDataFrame of a vector file, a GeoPandas object, GeoJSON or shapely geometries.
 
