@@ -115,10 +115,6 @@ def compare_methods(
     return _with_tests(table).assign_attrs(attrs)
 
 
-def _renamed(table: xr.Dataset, pattern: str) -> xr.Dataset:
-    return table.rename({name: pattern.format(name) for name in table})
-
-
 def _held_out(dataset: PlotDataset, hold_out: str | int | bool) -> np.ndarray:
     names = sorted(set(dataset.sites.tolist()), key=lambda name: (len(name), name))
     if hold_out is False or (hold_out is True and len(names) == 1):
@@ -149,6 +145,10 @@ def _scores(
         )
         found.append([[part[name] for name in _SCORES] for part in parts])
     return found
+
+
+def _renamed(table: xr.Dataset, pattern: str) -> xr.Dataset:
+    return table.rename({name: pattern.format(name) for name in table})
 
 
 def _with_tests(table: xr.Dataset) -> xr.Dataset:

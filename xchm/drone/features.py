@@ -67,6 +67,15 @@ class Features:
         return np.hstack([part.reshape(count, -1) for part in parts]).astype(np.float32)
 
 
+def plant_levels(tiles: Array, bands: Sequence[str]) -> tuple[float, ...]:
+    """The index's thresholds. Greenness depends on the camera, so its are the tiles' quartiles."""
+    if "nir" in bands:
+        return _NDVI_LEVELS
+    stride = max(tiles.shape[-1] // 32, 1)
+    index = _layers(tiles[..., ::stride, ::stride].swapaxes(0, 1), bands)[0]
+    return tuple(np.nanquantile(index, [0.25, 0.5, 0.75]).tolist())
+
+
 def _layers(image: Array, bands: Sequence[str]) -> Array:
     """The vegetation index, the visible brightness, the bands, and their shares."""
     band, total = dict(zip(bands, image, strict=True)), image.sum(0) + _TINY
@@ -76,15 +85,6 @@ def _layers(image: Array, bands: Sequence[str]) -> Array:
     else:  # Excess green, as a share of the brightness.
         index, light = (2 * band["green"] - band["red"] - band["blue"]) / total, total / 3
     return np.concatenate([[index, light], image, image / total])
-
-
-def plant_levels(tiles: Array, bands: Sequence[str]) -> tuple[float, ...]:
-    """The index's thresholds. Greenness depends on the camera, so its are the tiles' quartiles."""
-    if "nir" in bands:
-        return _NDVI_LEVELS
-    stride = max(tiles.shape[-1] // 32, 1)
-    index = _layers(tiles[..., ::stride, ::stride].swapaxes(0, 1), bands)[0]
-    return tuple(np.nanquantile(index, [0.25, 0.5, 0.75]).tolist())
 
 
 def _spread(mean: Array, mean_square: Array) -> Array:
@@ -186,14 +186,6 @@ def _edges(image: Array) -> Array:
 
 
 @kernel
-def _root(parents: Array, pixel: int) -> int:
-    while parents[pixel] != pixel:
-        parents[pixel] = parents[parents[pixel]]
-        pixel = parents[pixel]
-    return pixel
-
-
-@kernel
 def _merge(
     names: Array, costs: Array, width: int, scale: float, smallest: int, parents: Array
 ) -> None:
@@ -216,6 +208,14 @@ def _merge(
             _join(parents, sizes, a, b)
     for pixel in range(len(parents)):
         parents[pixel] = _root(parents, pixel)
+
+
+@kernel
+def _root(parents: Array, pixel: int) -> int:
+    while parents[pixel] != pixel:
+        parents[pixel] = parents[parents[pixel]]
+        pixel = parents[pixel]
+    return pixel
 
 
 @kernel

@@ -96,10 +96,6 @@ def read_plots(
     )
 
 
-def variable_name(column: str) -> str:
-    return "_".join(re.findall(r"\w+", re.sub(r"[(\[].*", "", str(column))))
-
-
 def _variables(targets: Targets) -> dict[str, str]:
     """Each variable's column.
 
@@ -121,9 +117,8 @@ def _variables(targets: Targets) -> dict[str, str]:
     return found
 
 
-def _texts(column: pd.Series) -> np.ndarray:
-    """A spreadsheet's 7.0 is a CSV's 7."""
-    return np.array([str(cell).strip().removesuffix(".0") for cell in column])
+def variable_name(column: str) -> str:
+    return "_".join(re.findall(r"\w+", re.sub(r"[(\[].*", "", str(column))))
 
 
 def _names(survey: PointTable) -> np.ndarray:
@@ -132,45 +127,9 @@ def _names(survey: PointTable) -> np.ndarray:
     return np.array([f"row {number}" for number in survey.table.index])
 
 
-@dataclass(frozen=True, eq=False)
-class PlotPositions:
-    """Squares: each one's orthophoto, and its centre's row and column in the model's pixels."""
-
-    photos: np.ndarray
-    centres: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.photos)
-
-    def __getitem__(self, chosen: Any) -> PlotPositions:
-        return PlotPositions(self.photos[chosen], self.centres[chosen])
-
-    def overlap(
-        self, others: PlotPositions, orthophotos: Sequence[ResampledOrthophoto], reach: float
-    ) -> np.ndarray:
-        """Which lie within ``reach`` pixels of any of the others, seen in whichever orthophoto."""
-        from scipy.spatial import KDTree
-
-        near = np.zeros(len(self), bool)
-        for own in np.unique(self.photos):
-            tree = KDTree(others.seen_in(own, orthophotos))
-            near[self.photos == own] = (
-                tree.query(self.centres[self.photos == own], p=np.inf)[0] < reach
-            )
-        return near
-
-    def seen_in(self, photo: int, orthophotos: Sequence[ResampledOrthophoto]) -> np.ndarray:
-        centres, target = self.centres.copy(), orthophotos[photo]
-        for other in set(self.photos.tolist()) - {photo}:
-            grid, theirs = orthophotos[other].photo.grid, self.photos == other
-            rows, columns = (centres[theirs] * orthophotos[other].ratios).T
-            x, y = grid.transform @ (columns, rows)
-            centres[theirs] = _locate(x, y, grid.crs, target.photo) / target.ratios
-        return centres
-
-
-def _locate(x: np.ndarray, y: np.ndarray, crs: Any, photo: Orthophoto) -> np.ndarray:
-    return np.stack(pixel_positions(x, y, crs, photo.grid), -1)
+def _texts(column: pd.Series) -> np.ndarray:
+    """A spreadsheet's 7.0 is a CSV's 7."""
+    return np.array([str(cell).strip().removesuffix(".0") for cell in column])
 
 
 def plot_size(plots: Plots, photo: Orthophoto) -> float:
@@ -229,3 +188,44 @@ def place(
             raise LabelError(f"{problem} Correct the positions, or pass skip_outside=True.")
         warn(f"{problem} These are left out.")
     return kept, found[kept], tiles[kept]
+
+
+@dataclass(frozen=True, eq=False)
+class PlotPositions:
+    """Squares: each one's orthophoto, and its centre's row and column in the model's pixels."""
+
+    photos: np.ndarray
+    centres: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.photos)
+
+    def __getitem__(self, chosen: Any) -> PlotPositions:
+        return PlotPositions(self.photos[chosen], self.centres[chosen])
+
+    def overlap(
+        self, others: PlotPositions, orthophotos: Sequence[ResampledOrthophoto], reach: float
+    ) -> np.ndarray:
+        """Which lie within ``reach`` pixels of any of the others, seen in whichever orthophoto."""
+        from scipy.spatial import KDTree
+
+        near = np.zeros(len(self), bool)
+        for own in np.unique(self.photos):
+            tree = KDTree(others.seen_in(own, orthophotos))
+            near[self.photos == own] = (
+                tree.query(self.centres[self.photos == own], p=np.inf)[0] < reach
+            )
+        return near
+
+    def seen_in(self, photo: int, orthophotos: Sequence[ResampledOrthophoto]) -> np.ndarray:
+        centres, target = self.centres.copy(), orthophotos[photo]
+        for other in set(self.photos.tolist()) - {photo}:
+            grid, theirs = orthophotos[other].photo.grid, self.photos == other
+            rows, columns = (centres[theirs] * orthophotos[other].ratios).T
+            x, y = grid.transform @ (columns, rows)
+            centres[theirs] = _locate(x, y, grid.crs, target.photo) / target.ratios
+        return centres
+
+
+def _locate(x: np.ndarray, y: np.ndarray, crs: Any, photo: Orthophoto) -> np.ndarray:
+    return np.stack(pixel_positions(x, y, crs, photo.grid), -1)

@@ -22,68 +22,6 @@ _GRID = [{"max_features": f, "min_samples_leaf": n} for f, n in product((0.1, 0.
 _TRIAL_TREES, _TREES = 50, 200
 
 
-def flatten(forest: Any) -> dict[str, Array]:
-    """From scikit-learn's. A leaf is its own child, and its value stands for the threshold."""
-    trees = [estimator.tree_ for estimator in forest.estimators_]
-    roots = np.cumsum([0, *(tree.node_count for tree in trees[:-1])])
-    children, values = [], []
-    for tree, root in zip(trees, roots, strict=True):
-        leaf, both = tree.children_left < 0, [tree.children_left, tree.children_right]
-        children.append(root + np.where(leaf, np.arange(len(leaf)), both).T)
-        # Rounded down, so that a float32 feature falls on the same side.
-        low = tree.threshold.astype(np.float32)
-        low = np.where(low > tree.threshold, np.nextafter(low, np.float32(-np.inf)), low)
-        values.append(np.where(leaf, tree.value[:, 0, 0], low))
-    features = np.concatenate([tree.feature for tree in trees]).clip(min=0)
-    whole = (np.array(part, np.int32, order="C") for part in (roots, np.vstack(children), features))
-    return dict(zip(_PARTS, (*whole, np.concatenate(values).astype(np.float32)), strict=True))
-
-
-def walk(trees: Mapping[str, Array], features: Array) -> Array:
-    roots, children, chosen, values = (trees[part] for part in _PARTS)
-    nodes, rows = np.tile(roots, (len(features), 1)), np.arange(len(features))[:, None]
-    while True:
-        following = children[nodes, (features[rows, chosen[nodes]] > values[nodes]).view(np.int8)]
-        if (following == nodes).all():
-            return values[nodes].mean(1)
-        nodes = following
-
-
-def _check(trees: Mapping[str, Array], features: int) -> None:
-    """Every walk must stay in the trees, and end."""
-    nodes = np.arange(count := len(trees["values"]))[:, None]
-    limits = {"roots": (0, count), "children": (nodes, count), "features": (0, features)}
-    if (trees["children"].shape, trees["features"].shape) != ((count, 2), (count,)) or not all(
-        trees[part].size and ((low <= trees[part]) & (trees[part] < high)).all()
-        for part, (low, high) in limits.items()
-    ):
-        raise ValueError("a tree has a loop or a loose end")
-
-
-class Forests:
-    """One a target, with weights named ``<target's number>.<part>``."""
-
-    def __init__(self, features: Features, weights: Mapping[str, Array], targets: int) -> None:
-        self.features = features
-        self._nothing = features.sums(np.full((len(features.bands), 2, 2), np.nan, np.float32))
-        self.forests = [{part: weights[f"{i}.{part}"] for part in _PARTS} for i in range(targets)]
-        for trees in self.forests:
-            _check(trees, features.finish(self._nothing[None] + 1).shape[1])
-
-    def digest(self, quarters: Array) -> Array:
-        seen = np.isfinite(quarters[:, 0]).any((1, 2))
-        return np.array(
-            [
-                self.features.sums(q) if s else self._nothing
-                for q, s in zip(quarters, seen, strict=True)
-            ]
-        )
-
-    def __call__(self, digests: Sequence[Array]) -> Array:
-        features = self.features.finish(np.sum(digests, 0))
-        return np.stack([walk(trees, features) for trees in self.forests], 1)
-
-
 class ForestLearner:
     def __init__(self, dataset: PlotDataset, settings: PlotSettings) -> None:
         self.dataset, self.seed = dataset, settings.seed
@@ -117,3 +55,65 @@ def tuned_forest(
     best = max(_GRID, key=score)
     forest = RandomForestRegressor(_TREES, random_state=seed, **best).fit(features, labels)
     return flatten(forest), best
+
+
+def flatten(forest: Any) -> dict[str, Array]:
+    """From scikit-learn's. A leaf is its own child, and its value stands for the threshold."""
+    trees = [estimator.tree_ for estimator in forest.estimators_]
+    roots = np.cumsum([0, *(tree.node_count for tree in trees[:-1])])
+    children, values = [], []
+    for tree, root in zip(trees, roots, strict=True):
+        leaf, both = tree.children_left < 0, [tree.children_left, tree.children_right]
+        children.append(root + np.where(leaf, np.arange(len(leaf)), both).T)
+        # Rounded down, so that a float32 feature falls on the same side.
+        low = tree.threshold.astype(np.float32)
+        low = np.where(low > tree.threshold, np.nextafter(low, np.float32(-np.inf)), low)
+        values.append(np.where(leaf, tree.value[:, 0, 0], low))
+    features = np.concatenate([tree.feature for tree in trees]).clip(min=0)
+    whole = (np.array(part, np.int32, order="C") for part in (roots, np.vstack(children), features))
+    return dict(zip(_PARTS, (*whole, np.concatenate(values).astype(np.float32)), strict=True))
+
+
+class Forests:
+    """One a target, with weights named ``<target's number>.<part>``."""
+
+    def __init__(self, features: Features, weights: Mapping[str, Array], targets: int) -> None:
+        self.features = features
+        self._nothing = features.sums(np.full((len(features.bands), 2, 2), np.nan, np.float32))
+        self.forests = [{part: weights[f"{i}.{part}"] for part in _PARTS} for i in range(targets)]
+        for trees in self.forests:
+            _check(trees, features.finish(self._nothing[None] + 1).shape[1])
+
+    def digest(self, quarters: Array) -> Array:
+        seen = np.isfinite(quarters[:, 0]).any((1, 2))
+        return np.array(
+            [
+                self.features.sums(q) if s else self._nothing
+                for q, s in zip(quarters, seen, strict=True)
+            ]
+        )
+
+    def __call__(self, digests: Sequence[Array]) -> Array:
+        features = self.features.finish(np.sum(digests, 0))
+        return np.stack([walk(trees, features) for trees in self.forests], 1)
+
+
+def walk(trees: Mapping[str, Array], features: Array) -> Array:
+    roots, children, chosen, values = (trees[part] for part in _PARTS)
+    nodes, rows = np.tile(roots, (len(features), 1)), np.arange(len(features))[:, None]
+    while True:
+        following = children[nodes, (features[rows, chosen[nodes]] > values[nodes]).view(np.int8)]
+        if (following == nodes).all():
+            return values[nodes].mean(1)
+        nodes = following
+
+
+def _check(trees: Mapping[str, Array], features: int) -> None:
+    """Every walk must stay in the trees, and end."""
+    nodes = np.arange(count := len(trees["values"]))[:, None]
+    limits = {"roots": (0, count), "children": (nodes, count), "features": (0, features)}
+    if (trees["children"].shape, trees["features"].shape) != ((count, 2), (count,)) or not all(
+        trees[part].size and ((low <= trees[part]) & (trees[part] < high)).all()
+        for part, (low, high) in limits.items()
+    ):
+        raise ValueError("a tree has a loop or a loose end")

@@ -26,22 +26,6 @@ _LEARNERS = {
 }
 
 
-class PlotPredictor(Protocol):
-    def digest(self, quarters: np.ndarray) -> np.ndarray:
-        """From (quarter, band, y, x) to whatever can be worked out a quarter at a time."""
-
-    def __call__(self, digests: Sequence[np.ndarray]) -> np.ndarray:
-        """From the windows' four quarters, in reading order, to (window, target)."""
-
-
-def quarters(tiles: np.ndarray) -> list[np.ndarray]:
-    return [part for half in np.split(tiles, 2, -2) for part in np.split(half, 2, -1)]
-
-
-def estimate(predictor: PlotPredictor, tiles: np.ndarray) -> np.ndarray:
-    return predictor([predictor.digest(part) for part in quarters(tiles)])
-
-
 @dataclass(frozen=True)
 class PlotSettings:
     """Keywords of `fit_plots`, which documents them."""
@@ -60,6 +44,11 @@ class PlotSettings:
                 check_range(name, getattr(self, name), 1, 10**6)
 
 
+class PlotLearner(Protocol):
+    def __call__(self, split: PlotSplit) -> Fitted:
+        """It must not look at the labels of any plot but the training and validation ones."""
+
+
 class Fitted(NamedTuple):
     """``estimates`` are for all of the study's plots, and ``chosen`` is what tuning settled on."""
 
@@ -68,9 +57,12 @@ class Fitted(NamedTuple):
     chosen: dict[str, Any]
 
 
-class PlotLearner(Protocol):
-    def __call__(self, split: PlotSplit) -> Fitted:
-        """It must not look at the labels of any plot but the training and validation ones."""
+class PlotPredictor(Protocol):
+    def digest(self, quarters: np.ndarray) -> np.ndarray:
+        """From (quarter, band, y, x) to whatever can be worked out a quarter at a time."""
+
+    def __call__(self, digests: Sequence[np.ndarray]) -> np.ndarray:
+        """From the windows' four quarters, in reading order, to (window, target)."""
 
 
 def check_method(method: str) -> None:
@@ -127,3 +119,11 @@ def learn_all(
     finally:
         limit.restore_original_limits()
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def estimate(predictor: PlotPredictor, tiles: np.ndarray) -> np.ndarray:
+    return predictor([predictor.digest(part) for part in quarters(tiles)])
+
+
+def quarters(tiles: np.ndarray) -> list[np.ndarray]:
+    return [part for half in np.split(tiles, 2, -2) for part in np.split(half, 2, -1)]

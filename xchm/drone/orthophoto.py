@@ -37,63 +37,33 @@ _MOST_BRIGHTER = 4
 _WIDEST_PLOT = 8192  # In the photo's pixels. A map holds a row of half plots at once.
 _SAMPLE_SIDE, _SAMPLE_PLACES, _SAMPLES = 32, 24, 12
 
-
 _COARSEST = 1.25  # Times the model's pixel.
 
 
-def _meaning(text: object) -> str | None:
-    """
-    >>> [_meaning(text) for text in ("Red", "near_infrared", "Red edge", "Band 4", "green (560)")]
-    ['red', 'nir', 'other', None, 'green']
-    """
-    words = " ".join(re.findall("[a-z]+", str(text).lower()))
-    return next((name for name, pattern in _NAMES.items() if re.fullmatch(pattern, words)), None)
-
-
-def name_bands(image: xr.DataArray, given: Sequence[str] | None, name: str) -> list[str | None]:
-    """One of `_NAMES` a band, or None where nothing tells."""
-    labels = image[image.dims[0]].values.tolist()
-    if given is not None:
-        names = [_meaning(band or "other") for band in given]
-        if isinstance(given, str) or len(names) != len(labels) or None in names:
-            raise CubeError(
-                f"{name} has {len(labels)} bands, and got the names {given!r}. {HOW} The names "
-                f"are {', '.join(_NAMES)}."
-            )
-    elif all(isinstance(label, str) for label in labels):
-        names = [_meaning(label) for label in labels]
-    else:
-        # Selecting bands leaves the attributes as they were, but keeps each band's number.
-        numbers = labels if image.dims[0] in image.coords else [label + 1 for label in labels]
-        stated = image.attrs.get("long_name", ())
-        sources = [() if isinstance(stated, str) else stated, _interpretations(image)]
-        described, colours = (dict(enumerate(map(_meaning, texts), 1)) for texts in sources)
-        names = [described.get(number) or colours.get(number) for number in numbers]
-    if twice := [band for band in _NAMES if band != "other" and names.count(band) > 1]:
-        raise CubeError(f"Two bands of {name} are called {twice[0]}. {HOW}")
-    return names
-
-
-def _interpretations(image: xr.DataArray) -> list[str]:
-    import rasterio
-
-    with suppress(KeyError, OSError), rasterio.open(image.encoding["source"]) as file:
-        return [colour.name for colour in file.colorinterp]
-    return []
-
-
-def best_set(names: Sequence[Sequence[str | None]], files: Sequence[str]) -> tuple[str, ...]:
-    """The most bands that all the images have."""
-    for found, file in zip(names, files, strict=True):
-        if None in found:
-            raise CubeError(f"{file} doesn't say what band {found.index(None) + 1} is. {HOW}")
-    for bands in BAND_SETS:
-        if all(set(bands) <= set(found) for found in names):
-            return bands
-    raise CubeError(
-        "Every orthophoto needs red, green and blue, or nir, red and green; they have "
-        f"{', '.join(map(str, names))}. {HOW}"
-    )
+def open_orthophoto(source: Any, bands: Sequence[str] | None) -> Orthophoto:
+    image = _open(source) if isinstance(source, str | os.PathLike) else source
+    if not isinstance(image, xr.DataArray | xr.Dataset):
+        raise CubeError(f"An orthophoto is a path or an xarray object; got {type(image).__name__}.")
+    name = public_name(image.encoding.get("source", "the orthophoto"))
+    simulated = bool(image.attrs.get(SIMULATED))
+    image, grid, _ = require_grid(image, "orthophoto", CubeError)
+    mask = file_mask(image, grid)
+    if isinstance(image, xr.Dataset):
+        image = _stacked(image)
+    image = image.squeeze([d for d in image.dims if d not in ("y", "x") and image.sizes[d] == 1])
+    if image.ndim != 3 or "time" in image.dims or image.dtype.kind not in "iuf":
+        raise CubeError(
+            f"An orthophoto has numbers along band, y and x, and this has {dict(image.sizes)}. "
+            "Open it with rioxarray.open_rasterio(path)."
+        )
+    if image.dims[1:] != ("y", "x"):
+        image = image.transpose(..., "y", "x")
+    tags = image.encoding | image.attrs
+    nodata = tags.get("_FillValue", tags.get("nodata"))
+    nodata = None if nodata is None or np.isnan(nodata) else float(nodata)
+    names = name_bands(image, bands, name)
+    photo = Orthophoto(image.variable, grid, names, name, nodata, simulated, mask)
+    return _with_scale(photo, np.dtype(tags.get("rasterio_dtype", image.dtype)), bands is not None)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -149,111 +119,6 @@ class Orthophoto:
         return values
 
 
-def open_orthophoto(source: Any, bands: Sequence[str] | None) -> Orthophoto:
-    image = _open(source) if isinstance(source, str | os.PathLike) else source
-    if not isinstance(image, xr.DataArray | xr.Dataset):
-        raise CubeError(f"An orthophoto is a path or an xarray object; got {type(image).__name__}.")
-    name = public_name(image.encoding.get("source", "the orthophoto"))
-    simulated = bool(image.attrs.get(SIMULATED))
-    image, grid, _ = require_grid(image, "orthophoto", CubeError)
-    mask = file_mask(image, grid)
-    if isinstance(image, xr.Dataset):
-        image = _stacked(image)
-    image = image.squeeze([d for d in image.dims if d not in ("y", "x") and image.sizes[d] == 1])
-    if image.ndim != 3 or "time" in image.dims or image.dtype.kind not in "iuf":
-        raise CubeError(
-            f"An orthophoto has numbers along band, y and x, and this has {dict(image.sizes)}. "
-            "Open it with rioxarray.open_rasterio(path)."
-        )
-    if image.dims[1:] != ("y", "x"):
-        image = image.transpose(..., "y", "x")
-    tags = image.encoding | image.attrs
-    nodata = tags.get("_FillValue", tags.get("nodata"))
-    nodata = None if nodata is None or np.isnan(nodata) else float(nodata)
-    names = name_bands(image, bands, name)
-    photo = Orthophoto(image.variable, grid, names, name, nodata, simulated, mask)
-    return _with_scale(photo, np.dtype(tags.get("rasterio_dtype", image.dtype)), bands is not None)
-
-
-def _stacked(image: xr.Dataset) -> xr.DataArray:
-    """Its one raster, or its variables as bands that go by their names and descriptions."""
-    layers = {key: layer for key, layer in image.items() if "x" in layer.dims}
-    first = next(iter(layers.values()), xr.DataArray())
-    if len(layers) < 2:
-        return first
-    names = [f"{key} {layer.attrs.get('long_name', '')}" for key, layer in layers.items()]
-    if any(is_lazy_file(layer.variable) for layer in layers.values()):
-        image = image.chunk(x=2 * TILE, y=2 * TILE)  # Stacking would read it whole.
-    bands = image[list(layers)].to_dataarray("band").assign_coords(band=names)
-    return bands.assign_attrs(first.encoding | first.attrs)
-
-
-def _open(path: str | os.PathLike[str]) -> Any:
-    import rioxarray
-
-    try:
-        return rioxarray.open_rasterio(user_path(path), cache=False, lock=False)
-    except OSError:
-        raise CubeError(
-            f"Can't open {public_name(path)} as a raster. Check that it exists and that GDAL can "
-            "read it."
-        ) from None
-
-
-def _with_scale(photo: Orthophoto, stored: np.dtype, named: bool) -> Orthophoto:
-    sample = _sample(photo)
-    if "alpha" in photo.names and not named:
-        # GDAL calls the fourth band of any 8-bit file alpha, unless it is told otherwise.
-        alpha = np.nan_to_num(sample[photo.names.index("alpha")])
-        if np.mean((alpha > 0) & (alpha < alpha.max())) > 0.5:
-            raise CubeError(f"The alpha band of {photo.name} looks like imagery. {HOW}")
-    colours = sample[[band not in ("alpha", "other") for band in photo.names]]
-    top = float(np.nanquantile(colours, 0.99)) if colours.size else 0.0
-    full = 1 if top <= 2 else 255 if top <= 255 else 65535
-    if stored.kind == "u" and stored.itemsize <= 2 and photo.layer.dtype == stored:
-        full = np.iinfo(stored).max
-    return replace(photo, full=float(full), brightness=top / full)
-
-
-def _sample(photo: Orthophoto) -> np.ndarray:
-    """(band, pixel) from a few windows that hold imagery."""
-    axes = (
-        np.unique(np.linspace(0, max(n - _SAMPLE_SIDE, 0), _SAMPLE_PLACES, dtype=int))
-        for n in photo.grid.shape
-    )
-    corners, found = np.stack(np.meshgrid(*axes), -1).reshape(-1, 2).tolist(), []
-    for place in np.random.default_rng(0).permutation(len(corners)):
-        y, x = corners[place]
-        raw = photo.raw((slice(y, y + _SAMPLE_SIDE), slice(x, x + _SAMPLE_SIDE)))
-        colours = raw[[band != "alpha" for band in photo.names]]
-        if (varied := np.fmax.reduce(colours) > np.fmin.reduce(colours)).any():
-            found.append(raw[:, varied])
-        if len(found) == _SAMPLES:
-            break
-    if not found:
-        raise CubeError(f"{photo.name} is blank or grey. Check the file, or the clip that made it.")
-    return np.concatenate(found, 1).astype(np.float64)
-
-
-def check_plot_size(photo: Orthophoto, metres: float) -> None:
-    if (pixels := metres / photo.metres.min()) > _WIDEST_PLOT:
-        raise CubeError(
-            f"A plot of {metres:g} m is {pixels:,.0f} px wide in {photo.name}, over the limit of "
-            f"{_WIDEST_PLOT:,}. Export it with larger pixels."
-        )
-
-
-def check_brightness(photo: Orthophoto, brightness: float, other: str) -> None:
-    """So large a difference is one of scale, as between 12 and 16 bits, and not of light."""
-    if photo.full == 255 and brightness >= DIM:
-        return  # Eight bits leave no doubt, and a small area may just be dark.
-    if not 1 / _MOST_BRIGHTER < (ratio := photo.brightness / brightness) < _MOST_BRIGHTER:
-        raise CubeError(
-            f"For its type, the numbers in {photo.name} are {ratio:.2g} times those in {other}. "
-            "Export both with the same scale."
-        )
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class ResampledOrthophoto:
     """``pixel`` is in metres, and ``white`` is the share of full scale that becomes 1."""
@@ -304,3 +169,137 @@ class ResampledOrthophoto:
 
     def tile(self, centre: Sequence[float], side: int) -> np.ndarray:
         return self.read([axis - side / 2 for axis in centre], (side, side))
+
+
+def _open(path: str | os.PathLike[str]) -> Any:
+    import rioxarray
+
+    try:
+        return rioxarray.open_rasterio(user_path(path), cache=False, lock=False)
+    except OSError:
+        raise CubeError(
+            f"Can't open {public_name(path)} as a raster. Check that it exists and that GDAL can "
+            "read it."
+        ) from None
+
+
+def _stacked(image: xr.Dataset) -> xr.DataArray:
+    """Its one raster, or its variables as bands that go by their names and descriptions."""
+    layers = {key: layer for key, layer in image.items() if "x" in layer.dims}
+    first = next(iter(layers.values()), xr.DataArray())
+    if len(layers) < 2:
+        return first
+    names = [f"{key} {layer.attrs.get('long_name', '')}" for key, layer in layers.items()]
+    if any(is_lazy_file(layer.variable) for layer in layers.values()):
+        image = image.chunk(x=2 * TILE, y=2 * TILE)  # Stacking would read it whole.
+    bands = image[list(layers)].to_dataarray("band").assign_coords(band=names)
+    return bands.assign_attrs(first.encoding | first.attrs)
+
+
+def _with_scale(photo: Orthophoto, stored: np.dtype, named: bool) -> Orthophoto:
+    sample = _sample(photo)
+    if "alpha" in photo.names and not named:
+        # GDAL calls the fourth band of any 8-bit file alpha, unless it is told otherwise.
+        alpha = np.nan_to_num(sample[photo.names.index("alpha")])
+        if np.mean((alpha > 0) & (alpha < alpha.max())) > 0.5:
+            raise CubeError(f"The alpha band of {photo.name} looks like imagery. {HOW}")
+    colours = sample[[band not in ("alpha", "other") for band in photo.names]]
+    top = float(np.nanquantile(colours, 0.99)) if colours.size else 0.0
+    full = 1 if top <= 2 else 255 if top <= 255 else 65535
+    if stored.kind == "u" and stored.itemsize <= 2 and photo.layer.dtype == stored:
+        full = np.iinfo(stored).max
+    return replace(photo, full=float(full), brightness=top / full)
+
+
+def _sample(photo: Orthophoto) -> np.ndarray:
+    """(band, pixel) from a few windows that hold imagery."""
+    axes = (
+        np.unique(np.linspace(0, max(n - _SAMPLE_SIDE, 0), _SAMPLE_PLACES, dtype=int))
+        for n in photo.grid.shape
+    )
+    corners, found = np.stack(np.meshgrid(*axes), -1).reshape(-1, 2).tolist(), []
+    for place in np.random.default_rng(0).permutation(len(corners)):
+        y, x = corners[place]
+        raw = photo.raw((slice(y, y + _SAMPLE_SIDE), slice(x, x + _SAMPLE_SIDE)))
+        colours = raw[[band != "alpha" for band in photo.names]]
+        if (varied := np.fmax.reduce(colours) > np.fmin.reduce(colours)).any():
+            found.append(raw[:, varied])
+        if len(found) == _SAMPLES:
+            break
+    if not found:
+        raise CubeError(f"{photo.name} is blank or grey. Check the file, or the clip that made it.")
+    return np.concatenate(found, 1).astype(np.float64)
+
+
+def name_bands(image: xr.DataArray, given: Sequence[str] | None, name: str) -> list[str | None]:
+    """One of `_NAMES` a band, or None where nothing tells."""
+    labels = image[image.dims[0]].values.tolist()
+    if given is not None:
+        names = [_meaning(band or "other") for band in given]
+        if isinstance(given, str) or len(names) != len(labels) or None in names:
+            raise CubeError(
+                f"{name} has {len(labels)} bands, and got the names {given!r}. {HOW} The names "
+                f"are {', '.join(_NAMES)}."
+            )
+    elif all(isinstance(label, str) for label in labels):
+        names = [_meaning(label) for label in labels]
+    else:
+        # Selecting bands leaves the attributes as they were, but keeps each band's number.
+        numbers = labels if image.dims[0] in image.coords else [label + 1 for label in labels]
+        stated = image.attrs.get("long_name", ())
+        sources = [() if isinstance(stated, str) else stated, _interpretations(image)]
+        described, colours = (dict(enumerate(map(_meaning, texts), 1)) for texts in sources)
+        names = [described.get(number) or colours.get(number) for number in numbers]
+    if twice := [band for band in _NAMES if band != "other" and names.count(band) > 1]:
+        raise CubeError(f"Two bands of {name} are called {twice[0]}. {HOW}")
+    return names
+
+
+def _meaning(text: object) -> str | None:
+    """
+    >>> [_meaning(text) for text in ("Red", "near_infrared", "Red edge", "Band 4", "green (560)")]
+    ['red', 'nir', 'other', None, 'green']
+    """
+    words = " ".join(re.findall("[a-z]+", str(text).lower()))
+    return next((name for name, pattern in _NAMES.items() if re.fullmatch(pattern, words)), None)
+
+
+def _interpretations(image: xr.DataArray) -> list[str]:
+    import rasterio
+
+    with suppress(KeyError, OSError), rasterio.open(image.encoding["source"]) as file:
+        return [colour.name for colour in file.colorinterp]
+    return []
+
+
+def best_set(names: Sequence[Sequence[str | None]], files: Sequence[str]) -> tuple[str, ...]:
+    """The most bands that all the images have."""
+    for found, file in zip(names, files, strict=True):
+        if None in found:
+            raise CubeError(f"{file} doesn't say what band {found.index(None) + 1} is. {HOW}")
+    for bands in BAND_SETS:
+        if all(set(bands) <= set(found) for found in names):
+            return bands
+    raise CubeError(
+        "Every orthophoto needs red, green and blue, or nir, red and green; they have "
+        f"{', '.join(map(str, names))}. {HOW}"
+    )
+
+
+def check_plot_size(photo: Orthophoto, metres: float) -> None:
+    if (pixels := metres / photo.metres.min()) > _WIDEST_PLOT:
+        raise CubeError(
+            f"A plot of {metres:g} m is {pixels:,.0f} px wide in {photo.name}, over the limit of "
+            f"{_WIDEST_PLOT:,}. Export it with larger pixels."
+        )
+
+
+def check_brightness(photo: Orthophoto, brightness: float, other: str) -> None:
+    """So large a difference is one of scale, as between 12 and 16 bits, and not of light."""
+    if photo.full == 255 and brightness >= DIM:
+        return  # Eight bits leave no doubt, and a small area may just be dark.
+    if not 1 / _MOST_BRIGHTER < (ratio := photo.brightness / brightness) < _MOST_BRIGHTER:
+        raise CubeError(
+            f"For its type, the numbers in {photo.name} are {ratio:.2g} times those in {other}. "
+            "Export both with the same scale."
+        )

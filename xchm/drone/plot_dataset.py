@@ -24,10 +24,8 @@ from xchm.model.spec import SIDES, SIZES
 FEWEST_PLOTS = 15
 _MOST_BYTES = 4e9
 
-
 FOLDS = 5
 _SHARED = 0.9  # Plots nearer than this share of a side have ground in common.
-
 
 _LEAST_SEEN = 0.9
 _KEPT_BYTES = 2**30
@@ -125,17 +123,6 @@ class PlotSplit(NamedTuple):
     test: np.ndarray
 
 
-def _in_order(centres: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    """Halve the plots across their longer extent, down to groups of one plot a fold."""
-    if len(chosen) <= FOLDS:
-        return chosen
-    along = centres[chosen, np.ptp(centres[chosen], axis=0).argmax()]
-    halves = np.split(
-        chosen[np.argsort(along, kind="stable")], [-(-len(chosen) // (2 * FOLDS)) * FOLDS]
-    )
-    return np.concatenate([_in_order(centres, half) for half in halves])
-
-
 def assign_folds(
     dataset: PlotDataset, chosen: np.ndarray, generator: np.random.Generator
 ) -> np.ndarray:
@@ -153,6 +140,23 @@ def assign_folds(
     return folds
 
 
+def _in_order(centres: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """Halve the plots across their longer extent, down to groups of one plot a fold."""
+    if len(chosen) <= FOLDS:
+        return chosen
+    along = centres[chosen, np.ptp(centres[chosen], axis=0).argmax()]
+    halves = np.split(
+        chosen[np.argsort(along, kind="stable")], [-(-len(chosen) // (2 * FOLDS)) * FOLDS]
+    )
+    return np.concatenate([_in_order(centres, half) for half in halves])
+
+
+def cross_validation_splits(dataset: PlotDataset, folds: np.ndarray) -> Iterator[PlotSplit]:
+    """Three fifths to train on, one to validate and one to test, as in the paper."""
+    for fold in range(FOLDS):
+        yield split_without_overlap(dataset, folds >= 0, folds == (fold + 1) % FOLDS, folds == fold)
+
+
 def split_without_overlap(
     dataset: PlotDataset, learning: np.ndarray, validation: np.ndarray, test: np.ndarray
 ) -> PlotSplit:
@@ -167,12 +171,6 @@ def split_without_overlap(
             "tested apart. Pass a smaller size=, or plots that lie further apart."
         )
     return split
-
-
-def cross_validation_splits(dataset: PlotDataset, folds: np.ndarray) -> Iterator[PlotSplit]:
-    """Three fifths to train on, one to validate and one to test, as in the paper."""
-    for fold in range(FOLDS):
-        yield split_without_overlap(dataset, folds >= 0, folds == (fold + 1) % FOLDS, folds == fold)
 
 
 class Unlabelled:

@@ -44,50 +44,6 @@ _seeding = Lock()
 _TILES, _STEPS, _RATE = 2000, 300, 3e-3  # Of the autoencoder.
 
 
-def encoder(bands: int) -> nn.Module:
-    """
-    >>> encoder(4)(torch.zeros(1, 4, 333, 333)).shape[1:]
-    torch.Size([32, 42, 42])
-    """
-    sizes = (bands, 16), (16, _LATENT), (_LATENT, _LATENT)
-    return nn.Sequential(*(m for s in sizes for m in (nn.Conv2d(*s, 3, 2, 1), nn.ReLU())))
-
-
-def decoder(bands: int) -> nn.Module:
-    sizes = (_LATENT, _LATENT), (_LATENT, 16), (16, bands)
-    layers = [m for s in sizes for m in (nn.ConvTranspose2d(*s, 4, 2, 1), nn.ReLU())]
-    return nn.Sequential(*layers[:-1])
-
-
-def head(channels: int, targets: int) -> nn.Module:
-    """It gives a share of each target's range.
-
-    >>> sum(p.numel() for p in head(32, 1).parameters())
-    6337
-    """
-    sizes = (channels, 16, 1), (16, 16, 3), (16, 16, 3), (16, 8, 3)
-    layers = (m for s in sizes for m in (nn.Conv2d(*s, padding="same"), nn.LeakyReLU(0.1)))
-    pooling = nn.AdaptiveAvgPool2d(1), nn.Flatten()
-    return nn.Sequential(*layers, *pooling, nn.Linear(8, targets), nn.Sigmoid())
-
-
-def require(module: str) -> Any:
-    try:
-        return import_module(module)
-    except ImportError:
-        raise ModelError(
-            f"method='pseudolabel' needs {module}, of the extra xchm[uav]. Run pip install "
-            "'.[uav]' in xchm's folder, or pip install timm."
-        ) from None
-
-
-def image_network(name: str, bands: int, **options: Any) -> nn.Module:
-    """One of timm's, up to its last feature maps."""
-    return require("timm").create_model(
-        name, in_chans=bands, num_classes=0, global_pool="", **options
-    )
-
-
 class Regressor(nn.Module):
     """``scaling`` has the bands' means and deviations, and ``limits`` the targets' ranges."""
 
@@ -139,12 +95,86 @@ class Regressor(nn.Module):
         return network
 
 
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """For building layers, which draw from PyTorch's global generator. It is left as it was."""
-    with _seeding, torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(seed)
-        yield
+def encoder(bands: int) -> nn.Module:
+    """
+    >>> encoder(4)(torch.zeros(1, 4, 333, 333)).shape[1:]
+    torch.Size([32, 42, 42])
+    """
+    sizes = (bands, 16), (16, _LATENT), (_LATENT, _LATENT)
+    return nn.Sequential(*(m for s in sizes for m in (nn.Conv2d(*s, 3, 2, 1), nn.ReLU())))
+
+
+def decoder(bands: int) -> nn.Module:
+    sizes = (_LATENT, _LATENT), (_LATENT, 16), (16, bands)
+    layers = [m for s in sizes for m in (nn.ConvTranspose2d(*s, 4, 2, 1), nn.ReLU())]
+    return nn.Sequential(*layers[:-1])
+
+
+def head(channels: int, targets: int) -> nn.Module:
+    """It gives a share of each target's range.
+
+    >>> sum(p.numel() for p in head(32, 1).parameters())
+    6337
+    """
+    sizes = (channels, 16, 1), (16, 16, 3), (16, 16, 3), (16, 8, 3)
+    layers = (m for s in sizes for m in (nn.Conv2d(*s, padding="same"), nn.LeakyReLU(0.1)))
+    pooling = nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    return nn.Sequential(*layers, *pooling, nn.Linear(8, targets), nn.Sigmoid())
+
+
+def image_network(name: str, bands: int, **options: Any) -> nn.Module:
+    """One of timm's, up to its last feature maps."""
+    return require("timm").create_model(
+        name, in_chans=bands, num_classes=0, global_pool="", **options
+    )
+
+
+def require(module: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError:
+        raise ModelError(
+            f"method='pseudolabel' needs {module}, of the extra xchm[uav]. Run pip install "
+            "'.[uav]' in xchm's folder, or pip install timm."
+        ) from None
+
+
+class AutoencoderLearner:
+    def __init__(self, dataset: PlotDataset, settings: PlotSettings) -> None:
+        self.dataset, self.settings = dataset, settings
+        self.start = new_regressor("autoencoder", dataset, settings, None)
+        generator = np.random.default_rng(settings.seed)
+        self.unlabelled = Unlabelled(dataset, settings.unlabelled or _TILES, generator)
+        self._pretrained: dict[bytes, Regressor] = {}
+
+    def __call__(self, split: PlotSplit) -> Fitted:
+        dataset, numbers = self.dataset, self.unlabelled.allowed(split)
+        with exclusive(self.start.limits.device):
+            if numbers.tobytes() not in self._pretrained:
+                self._pretrained[numbers.tobytes()] = self._pretrain(numbers)
+            network = copy.deepcopy(self._pretrained[numbers.tobytes()])
+            set_limits(network, dataset, split)
+            parts = (on_maps(network, dataset.tiles[p], dataset.labels[p]) for p in split[:2])
+            chosen = tune_head(network, next(parts), next(parts), self.settings)
+        return finished(network, dataset, chosen | {"unlabelled": len(numbers)})
+
+    @torch.enable_grad()
+    def _pretrain(self, numbers: np.ndarray) -> Regressor:
+        network, settings = copy.deepcopy(self.start), self.settings
+        with seeded(settings.seed):
+            both = nn.Sequential(network.trunk, decoder(len(self.dataset.bands))).to(
+                network.limits.device
+            )
+        optimiser, steps = torch.optim.Adam(both.parameters(), _RATE), settings.max_steps or _STEPS
+        generator = np.random.default_rng(settings.seed)
+        for step in range(steps):
+            images = network.prepare(self.unlabelled.read(generator.choice(numbers, _BATCH)))
+            rebuilt = both(images)[..., : images.shape[2], : images.shape[3]]
+            optimiser.param_groups[0]["lr"] = _RATE * (1 - step / steps)
+            optimiser.zero_grad()
+            (rebuilt - images).square().mean().backward()
+            optimiser.step()
+        return network
 
 
 def new_regressor(
@@ -155,6 +185,14 @@ def new_regressor(
     moments = [moment(dataset.tiles, (0, 2, 3)) for moment in (np.nanmean, np.nanstd)]
     network.scaling[:, :, 0, 0] = torch.tensor(np.array(moments)).clamp(min=1e-4)
     return network.to(choose_device(settings.device))
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """For building layers, which draw from PyTorch's global generator. It is left as it was."""
+    with _seeding, torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed)
+        yield
 
 
 def set_limits(network: Regressor, dataset: PlotDataset, split: PlotSplit) -> None:
@@ -171,6 +209,25 @@ class Examples:
     inputs: Callable[[np.ndarray], Tensor]
     labels: np.ndarray
     chances: np.ndarray | None = None
+
+
+def on_maps(network: Regressor, tiles: np.ndarray, labels: np.ndarray) -> Examples:
+    """The trunk's feature maps, worked out once."""
+    maps = network.through(network.trunk, tiles)
+    return Examples(lambda drawn: maps[drawn], labels)
+
+
+def tune_head(
+    network: Regressor, examples: Examples, validation: Examples, settings: PlotSettings
+) -> dict[str, Any]:
+    """Try each optimiser, rate and loss on the trunk's feature maps, and keep the best head."""
+    steps, heads = min(settings.max_steps or _HEAD_STEPS, _HEAD_STEPS), []
+    for choice in _GRID:
+        head = copy.deepcopy(network.head)
+        error = train(head, network.limits, examples, validation, choice, steps, settings.seed)
+        heads.append((error, choice, head))
+    _, choice, network.head = min(heads, key=lambda tried: tried[0])
+    return choice
 
 
 def train(
@@ -214,62 +271,5 @@ def _error(outputs: Tensor, labels: Tensor, power: int) -> Tensor:
     )
 
 
-def tune_head(
-    network: Regressor, examples: Examples, validation: Examples, settings: PlotSettings
-) -> dict[str, Any]:
-    """Try each optimiser, rate and loss on the trunk's feature maps, and keep the best head."""
-    steps, heads = min(settings.max_steps or _HEAD_STEPS, _HEAD_STEPS), []
-    for choice in _GRID:
-        head = copy.deepcopy(network.head)
-        error = train(head, network.limits, examples, validation, choice, steps, settings.seed)
-        heads.append((error, choice, head))
-    _, choice, network.head = min(heads, key=lambda tried: tried[0])
-    return choice
-
-
-def on_maps(network: Regressor, tiles: np.ndarray, labels: np.ndarray) -> Examples:
-    """The trunk's feature maps, worked out once."""
-    maps = network.through(network.trunk, tiles)
-    return Examples(lambda drawn: maps[drawn], labels)
-
-
 def finished(network: Regressor, dataset: PlotDataset, chosen: dict[str, Any]) -> Fitted:
     return Fitted(network.weights(), estimate(network, dataset.tiles), chosen)
-
-
-class AutoencoderLearner:
-    def __init__(self, dataset: PlotDataset, settings: PlotSettings) -> None:
-        self.dataset, self.settings = dataset, settings
-        self.start = new_regressor("autoencoder", dataset, settings, None)
-        generator = np.random.default_rng(settings.seed)
-        self.unlabelled = Unlabelled(dataset, settings.unlabelled or _TILES, generator)
-        self._pretrained: dict[bytes, Regressor] = {}
-
-    def __call__(self, split: PlotSplit) -> Fitted:
-        dataset, numbers = self.dataset, self.unlabelled.allowed(split)
-        with exclusive(self.start.limits.device):
-            if numbers.tobytes() not in self._pretrained:
-                self._pretrained[numbers.tobytes()] = self._pretrain(numbers)
-            network = copy.deepcopy(self._pretrained[numbers.tobytes()])
-            set_limits(network, dataset, split)
-            parts = (on_maps(network, dataset.tiles[p], dataset.labels[p]) for p in split[:2])
-            chosen = tune_head(network, next(parts), next(parts), self.settings)
-        return finished(network, dataset, chosen | {"unlabelled": len(numbers)})
-
-    @torch.enable_grad()
-    def _pretrain(self, numbers: np.ndarray) -> Regressor:
-        network, settings = copy.deepcopy(self.start), self.settings
-        with seeded(settings.seed):
-            both = nn.Sequential(network.trunk, decoder(len(self.dataset.bands))).to(
-                network.limits.device
-            )
-        optimiser, steps = torch.optim.Adam(both.parameters(), _RATE), settings.max_steps or _STEPS
-        generator = np.random.default_rng(settings.seed)
-        for step in range(steps):
-            images = network.prepare(self.unlabelled.read(generator.choice(numbers, _BATCH)))
-            rebuilt = both(images)[..., : images.shape[2], : images.shape[3]]
-            optimiser.param_groups[0]["lr"] = _RATE * (1 - step / steps)
-            optimiser.zero_grad()
-            (rebuilt - images).square().mean().backward()
-            optimiser.step()
-        return network

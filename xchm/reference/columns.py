@@ -50,61 +50,6 @@ _FIA_HEIGHTS, _FIA_KEYS = {"HT", "ACTUALHT"}, {"PLT_CN", "SPCD", "TPA_UNADJ", "S
 _IDS = "plotid", "plot", "plotname", "plotno", "id", "name", "sampleid", "sample", "quadrat"
 
 
-def _words(name: object) -> list[str]:
-    """
-    >>> _words("Canopy Height (ft)"), _words("decimalLatitude")
-    (['canopy', 'height', 'ft'], ['decimal', 'latitude'])
-    """
-    return re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z][a-z])", " ", str(name)).lower())
-
-
-def plain(name: object) -> str:
-    """Without case, spacing or units."""
-    bare = _words(re.sub(r"\(.*\)|\[.*\]", "", str(name).translate(_BRACKETS)))
-    return "".join(w for w in bare if w not in _FILLERS | _DEGREES and not metres_in(w))
-
-
-def units_of(name: str) -> str | None:
-    name = name.translate(_BRACKETS)
-    bracketed = re.search(r"[(\[]\s*(?:in )?(.+?)\s*[)\]]", name)
-    if bracketed and not bracketed[1].isdigit():  # The 98 of rh[98] is no unit.
-        return bracketed[1]
-    words = _words(name)
-    if len(words) > 1 and metres_in(words[-1]):
-        return words[-1]
-    return "ft" if re.fullmatch(r".*(h|ht|height)(ft|feet)", "".join(words)) else None
-
-
-def stated_units(name: str, names: Sequence[str]) -> str | None:
-    """Read the units from a column's name, or from the layout of the US forest inventory, FIA."""
-    from_fia = name.upper() in _FIA_HEIGHTS and _FIA_KEYS & {other.upper() for other in names}
-    return units_of(name) or ("ft" if from_fia else None)
-
-
-def units_column(name: str, names: Sequence[str]) -> str | None:
-    """Find the column that gives each row's units, such as height_units."""
-    stems = plain(name), ""
-    wanted = [stem + word for stem in stems for word in ("unit", "units", "uom")]
-    return _first(names, wanted)
-
-
-def id_column(names: Sequence[str]) -> str | None:
-    return _first(names, _IDS)
-
-
-def crs_column(names: Sequence[str]) -> str | None:
-    return _first(names, ("epsg", "epsgcode", "srid", "crs", "zone"))
-
-
-def _first(names: Sequence[str], wanted: Sequence[str]) -> str | None:
-    by_name = {plain(name): name for name in names}
-    return next((by_name[name] for name in wanted if name in by_name), None)
-
-
-def imperial_columns(names: Sequence[str]) -> list[str]:
-    return [name for name in names if _IMPERIAL.search(" ".join(_words(name)))]
-
-
 def position_columns(names: Sequence[str], projected: bool = False) -> list[str]:
     """x and y, or one column of shapes, or none."""
     for axes in (_PLANE, _LONLAT) if projected else (_LONLAT, _PLANE):
@@ -116,21 +61,6 @@ def position_columns(names: Sequence[str], projected: bool = False) -> list[str]
 
 def is_longitude(name: str) -> bool:
     return plain(name) in _LONLAT[0]
-
-
-def _matches(names: Sequence[str], wanted: str) -> list[str]:
-    """The columns that are most like it: as typed, but for case and spacing, or but for units."""
-    ways: tuple[Callable[[str], object], ...] = str, _words, plain
-    choices = ([name for name in names if way(name) == way(wanted)] for way in ways)
-    return next((choice for choice in choices if choice), [])
-
-
-def named_column(names: Sequence[str], wanted: str) -> str:
-    if len(found := _matches(names, wanted)) != 1:
-        raise LabelError(
-            f"Can't tell which column is {wanted!r}, among {found or names}. Name one."
-        )
-    return found[0]
 
 
 def value_column(
@@ -163,23 +93,78 @@ def value_column(
     return found[0]
 
 
-def _texts(column: pd.Series) -> pd.Series:
-    """Give the cells that hold other signs than a plain number's."""
-    if pd.api.types.is_numeric_dtype(column):
-        return column[:0]
-    cells = column.tolist()
-    if not _NOT_PLAIN.search("\n".join(c for c in cells if isinstance(c, str))):
-        return column[:0]
-    odd = [isinstance(c, str) and bool(_NOT_PLAIN.search(c)) and not is_missing(c) for c in cells]
-    return column[np.array(odd, bool)]
+def named_column(names: Sequence[str], wanted: str) -> str:
+    if len(found := _matches(names, wanted)) != 1:
+        raise LabelError(
+            f"Can't tell which column is {wanted!r}, among {found or names}. Name one."
+        )
+    return found[0]
 
 
-def _replaced(column: pd.Series, cells: dict[object, object]) -> pd.Series:
-    if not cells:
-        return column
-    column = column.astype(object)
-    column.loc[list(cells)] = pd.Series(cells, dtype=object)
-    return column
+def _matches(names: Sequence[str], wanted: str) -> list[str]:
+    """The columns that are most like it: as typed, but for case and spacing, or but for units."""
+    ways: tuple[Callable[[str], object], ...] = str, _words, plain
+    choices = ([name for name in names if way(name) == way(wanted)] for way in ways)
+    return next((choice for choice in choices if choice), [])
+
+
+def id_column(names: Sequence[str]) -> str | None:
+    return _first(names, _IDS)
+
+
+def crs_column(names: Sequence[str]) -> str | None:
+    return _first(names, ("epsg", "epsgcode", "srid", "crs", "zone"))
+
+
+def units_column(name: str, names: Sequence[str]) -> str | None:
+    """Find the column that gives each row's units, such as height_units."""
+    stems = plain(name), ""
+    wanted = [stem + word for stem in stems for word in ("unit", "units", "uom")]
+    return _first(names, wanted)
+
+
+def _first(names: Sequence[str], wanted: Sequence[str]) -> str | None:
+    by_name = {plain(name): name for name in names}
+    return next((by_name[name] for name in wanted if name in by_name), None)
+
+
+def imperial_columns(names: Sequence[str]) -> list[str]:
+    return [name for name in names if _IMPERIAL.search(" ".join(_words(name)))]
+
+
+def stated_units(name: str, names: Sequence[str]) -> str | None:
+    """Read the units from a column's name, or from the layout of the US forest inventory, FIA."""
+    from_fia = name.upper() in _FIA_HEIGHTS and _FIA_KEYS & {other.upper() for other in names}
+    return units_of(name) or ("ft" if from_fia else None)
+
+
+def units_of(name: str) -> str | None:
+    name = name.translate(_BRACKETS)
+    bracketed = re.search(r"[(\[]\s*(?:in )?(.+?)\s*[)\]]", name)
+    if bracketed and not bracketed[1].isdigit():  # The 98 of rh[98] is no unit.
+        return bracketed[1]
+    words = _words(name)
+    if len(words) > 1 and metres_in(words[-1]):
+        return words[-1]
+    return "ft" if re.fullmatch(r".*(h|ht|height)(ft|feet)", "".join(words)) else None
+
+
+def is_unit(text: str) -> bool:
+    return bool(metres_in(text) or _OTHER_UNITS.fullmatch(text))
+
+
+def plain(name: object) -> str:
+    """Without case, spacing or units."""
+    bare = _words(re.sub(r"\(.*\)|\[.*\]", "", str(name).translate(_BRACKETS)))
+    return "".join(w for w in bare if w not in _FILLERS | _DEGREES and not metres_in(w))
+
+
+def _words(name: object) -> list[str]:
+    """
+    >>> _words("Canopy Height (ft)"), _words("decimalLatitude")
+    (['canopy', 'height', 'ft'], ['decimal', 'latitude'])
+    """
+    return re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z][a-z])", " ", str(name)).lower())
 
 
 def decimal_degrees(column: pd.Series, sides: str, certain: bool) -> pd.Series:
@@ -209,10 +194,6 @@ def decimal_degrees(column: pd.Series, sides: str, certain: bool) -> pd.Series:
     return _replaced(column, converted)
 
 
-def is_unit(text: str) -> bool:
-    return bool(metres_in(text) or _OTHER_UNITS.fullmatch(text))
-
-
 def split_units(column: pd.Series) -> tuple[pd.Series, pd.Series]:
     """Give the cells without their units, and the units of those that have any.
 
@@ -229,3 +210,22 @@ def split_units(column: pd.Series) -> tuple[pd.Series, pd.Series]:
             if is_unit(unit):
                 bare[row], units[row] = found[1], unit
     return _replaced(column, bare), pd.Series(units, dtype=object)
+
+
+def _texts(column: pd.Series) -> pd.Series:
+    """Give the cells that hold other signs than a plain number's."""
+    if pd.api.types.is_numeric_dtype(column):
+        return column[:0]
+    cells = column.tolist()
+    if not _NOT_PLAIN.search("\n".join(c for c in cells if isinstance(c, str))):
+        return column[:0]
+    odd = [isinstance(c, str) and bool(_NOT_PLAIN.search(c)) and not is_missing(c) for c in cells]
+    return column[np.array(odd, bool)]
+
+
+def _replaced(column: pd.Series, cells: dict[object, object]) -> pd.Series:
+    if not cells:
+        return column
+    column = column.astype(object)
+    column.loc[list(cells)] = pd.Series(cells, dtype=object)
+    return column

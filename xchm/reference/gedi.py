@@ -43,89 +43,6 @@ _WORDS |= {beam.lower(): int(beam[4:], 2) for beam in BEAMS}
 _PROFILE = 101  # Heights in a shot, from RH0 to RH100.
 
 
-def good_shots(fields: Mapping[str, np.ndarray], label_options: LabelOptions) -> Any:
-    """By whichever of `FILTERS` the shots have."""
-    for keyword, field in ("power_beams", "beam"), ("night", "solar_elevation"):
-        if getattr(label_options, keyword) and field not in fields:
-            raise LabelError(f"{keyword}=True needs the shots' {field}, which the reference lacks.")
-    good = next((fields[flag] == 1 for flag in _FLAGS if flag in fields), np.True_)
-    if "product_flag" in fields and not (label_options.is_height and fields.keys() & _FLAGS):
-        good = good & (fields["product_flag"] == 1)
-    good = good & (fields.get("degrade_flag", 0) == 0)
-    sensitivity = fields.get("sensitivity", 1)
-    good = good & (sensitivity >= label_options.sensitivity) & (sensitivity <= 1)
-    if label_options.power_beams:
-        good = good & (fields["beam"] >= _FIRST_POWER_BEAM)
-    return good & (fields["solar_elevation"] < 0) if label_options.night else good
-
-
-def _key(name: str) -> str:
-    """Drop case, punctuation, units and the group in the granule."""
-    bare = re.sub(r"^(gedi|geolocation)|[\W_]m\W?$", "", name.lower().rpartition("/")[2])
-    return re.sub(r"[\W_]", "", bare)
-
-
-def percentiles(names: Sequence[str]) -> dict[str, int]:
-    """Give the percentile of each column that is one of GEDI's heights.
-
-    >>> percentiles(["rh_p98", "RH[050]", "age"]), percentiles(["rh_1", "rh_99", "rh_101"])
-    ({'rh_p98': 98, 'RH[050]': 50}, {'rh_1': 0, 'rh_99': 98, 'rh_101': 100})
-    """
-    pattern = re.compile(r"(?:rh|rel(?:ative)?height)(?:p|pct|perc|percentile)?(\d{1,3})")
-    found = {name: int(m[1]) for name in names if (m := pattern.fullmatch(_key(name)))}
-    first = int(_PROFILE in found.values())  # R and MATLAB count from 1.
-    return {name: n - first for name, n in found.items() if 0 <= n - first < _PROFILE}
-
-
-def with_profile_height(table: pd.DataFrame, rh: int) -> pd.DataFrame:
-    """Add a column such as rh98, if the table holds each shot's whole profile in one cell."""
-
-    def height(cell: Any) -> Any:
-        profile = re.findall(r"[^\s,;()[\]{}]+", cell) if isinstance(cell, str) else cell
-        return profile[rh] if np.ndim(profile) == 1 and len(profile) == _PROFILE else None
-
-    name = next((name for name in table.columns if _key(name) == "rh"), None)
-    if name is None or rh in percentiles(list(table.columns)).values():
-        return table
-    heights = pd.Series([height(cell) for cell in table[name]], table.index, object)
-    return table.assign(**{f"rh{rh}": heights}) if heights.notna().any() else table
-
-
-def good_rows(table: pd.DataFrame, label_options: LabelOptions, has_rh: bool) -> Any:
-    """Filter a table's shots. Other tables may have a column of quality too, and are left whole."""
-    keys = {name: _key(name) for name in table.columns}
-    found = {
-        field: name
-        for field, alias in _ALIASES.items()
-        for name in reversed(keys)
-        if re.fullmatch(alias, keys[name])
-    }
-    numbered = any(re.fullmatch(_SHOT_NUMBER, key) for key in keys.values())
-    if not (
-        has_rh or numbered or ({"degrade_flag", "sensitivity"} & found.keys() and len(found) > 1)
-    ):
-        return np.True_
-    if not label_options.power_beams:
-        found.pop("beam", None)
-    cells = table[list(found.values())].apply(_spelled_as_numbers)
-    good = good_shots(
-        dict(zip(found, to_numbers(cells, found.values()), strict=True)), label_options
-    )
-    if found:
-        names = ", ".join(found.values())
-        notice(
-            f"{np.count_nonzero(good):,} of {len(table):,} GEDI shots pass the filters: {names}."
-        )
-    return good
-
-
-def _spelled_as_numbers(column: pd.Series) -> pd.Series:
-    if pd.api.types.is_numeric_dtype(column):
-        return column.astype(float)
-    cells = [_WORDS.get(str(cell).strip().lower(), cell) for cell in column.tolist()]
-    return pd.Series(cells, column.index, object)
-
-
 def read_granule(source: Any, label_options: LabelOptions, grid: Grid | None) -> Iterator[Points]:
     """A beam at a time. Heights, most of the file, are read only over the grid."""
     try:
@@ -173,3 +90,86 @@ def _read_beam(beam: Any, label_options: LabelOptions, grid: Grid | None) -> Poi
         heights[rows] = beam["rh"][rows, rh]
     converter = UnitConverter.of("m", replace(label_options, units=None))
     return Points(x[good], y[good], heights[good], crs, converter, rh)
+
+
+def good_shots(fields: Mapping[str, np.ndarray], label_options: LabelOptions) -> Any:
+    """By whichever of `FILTERS` the shots have."""
+    for keyword, field in ("power_beams", "beam"), ("night", "solar_elevation"):
+        if getattr(label_options, keyword) and field not in fields:
+            raise LabelError(f"{keyword}=True needs the shots' {field}, which the reference lacks.")
+    good = next((fields[flag] == 1 for flag in _FLAGS if flag in fields), np.True_)
+    if "product_flag" in fields and not (label_options.is_height and fields.keys() & _FLAGS):
+        good = good & (fields["product_flag"] == 1)
+    good = good & (fields.get("degrade_flag", 0) == 0)
+    sensitivity = fields.get("sensitivity", 1)
+    good = good & (sensitivity >= label_options.sensitivity) & (sensitivity <= 1)
+    if label_options.power_beams:
+        good = good & (fields["beam"] >= _FIRST_POWER_BEAM)
+    return good & (fields["solar_elevation"] < 0) if label_options.night else good
+
+
+def good_rows(table: pd.DataFrame, label_options: LabelOptions, has_rh: bool) -> Any:
+    """Filter a table's shots. Other tables may have a column of quality too, and are left whole."""
+    keys = {name: _key(name) for name in table.columns}
+    found = {
+        field: name
+        for field, alias in _ALIASES.items()
+        for name in reversed(keys)
+        if re.fullmatch(alias, keys[name])
+    }
+    numbered = any(re.fullmatch(_SHOT_NUMBER, key) for key in keys.values())
+    if not (
+        has_rh or numbered or ({"degrade_flag", "sensitivity"} & found.keys() and len(found) > 1)
+    ):
+        return np.True_
+    if not label_options.power_beams:
+        found.pop("beam", None)
+    cells = table[list(found.values())].apply(_spelled_as_numbers)
+    good = good_shots(
+        dict(zip(found, to_numbers(cells, found.values()), strict=True)), label_options
+    )
+    if found:
+        names = ", ".join(found.values())
+        notice(
+            f"{np.count_nonzero(good):,} of {len(table):,} GEDI shots pass the filters: {names}."
+        )
+    return good
+
+
+def _spelled_as_numbers(column: pd.Series) -> pd.Series:
+    if pd.api.types.is_numeric_dtype(column):
+        return column.astype(float)
+    cells = [_WORDS.get(str(cell).strip().lower(), cell) for cell in column.tolist()]
+    return pd.Series(cells, column.index, object)
+
+
+def percentiles(names: Sequence[str]) -> dict[str, int]:
+    """Give the percentile of each column that is one of GEDI's heights.
+
+    >>> percentiles(["rh_p98", "RH[050]", "age"]), percentiles(["rh_1", "rh_99", "rh_101"])
+    ({'rh_p98': 98, 'RH[050]': 50}, {'rh_1': 0, 'rh_99': 98, 'rh_101': 100})
+    """
+    pattern = re.compile(r"(?:rh|rel(?:ative)?height)(?:p|pct|perc|percentile)?(\d{1,3})")
+    found = {name: int(m[1]) for name in names if (m := pattern.fullmatch(_key(name)))}
+    first = int(_PROFILE in found.values())  # R and MATLAB count from 1.
+    return {name: n - first for name, n in found.items() if 0 <= n - first < _PROFILE}
+
+
+def with_profile_height(table: pd.DataFrame, rh: int) -> pd.DataFrame:
+    """Add a column such as rh98, if the table holds each shot's whole profile in one cell."""
+
+    def height(cell: Any) -> Any:
+        profile = re.findall(r"[^\s,;()[\]{}]+", cell) if isinstance(cell, str) else cell
+        return profile[rh] if np.ndim(profile) == 1 and len(profile) == _PROFILE else None
+
+    name = next((name for name in table.columns if _key(name) == "rh"), None)
+    if name is None or rh in percentiles(list(table.columns)).values():
+        return table
+    heights = pd.Series([height(cell) for cell in table[name]], table.index, object)
+    return table.assign(**{f"rh{rh}": heights}) if heights.notna().any() else table
+
+
+def _key(name: str) -> str:
+    """Drop case, punctuation, units and the group in the granule."""
+    bare = re.sub(r"^(gedi|geolocation)|[\W_]m\W?$", "", name.lower().rpartition("/")[2])
+    return re.sub(r"[\W_]", "", bare)

@@ -33,11 +33,33 @@ _VERTICAL_CRS_KEY, _VERTICAL_UNITS_KEY = 4096, 4099
 _UNIT_CODES = {9001: "m", 9002: "ft", 9003: "US survey foot"}
 
 
-class Returns(NamedTuple):
-    x: np.ndarray
-    y: np.ndarray
-    z: np.ndarray
-    kind: np.ndarray
+def open_point_clouds(sources: Sequence[Any], label_options: LabelOptions) -> list[PointCloud]:
+    """A tile whose CRS record is absent or damaged takes the CRS of the tiles around it."""
+    if not label_options.is_height:
+        raise LabelError(
+            f"A point cloud gives heights, not {label_options.target}. Leave target= out."
+        )
+    headers = [_header(source) for source in sources]
+    stated = [label_options.crs_or(None) or _stated_crs(header) for header in headers]
+    known = [i for i, crs in enumerate(stated) if crs]
+    unknown = [i for i, crs in enumerate(stated) if not crs and headers[i].point_count]
+    names = list_some(_name(sources[i]) for i in unknown)
+    advice = f"There is no readable CRS in {names}. Pass it, as crs='EPSG:2154'."
+    if known and unknown:
+        crs, corners = stated[known[0]], np.array([headers[i].mins[:2] for i in known])
+        gaps = [np.abs(corners - headers[i].mins[:2]).max(1).min() for i in unknown]
+        if max(gaps) > _NEARBY or any(stated[i] != crs for i in known):
+            raise LabelError(advice)
+        warn(f"There is no readable CRS in {names}. xchm uses that of the other tiles, {crs.name}.")
+        stated = [crs] * len(stated)
+    elif any(_projection_records(headers[i]) for i in unknown):
+        raise LabelError(advice)
+    keyed = {_keyed_units(headers[i]) for i in known}
+    shared_units = keyed.pop() if len(keyed) == 1 else None
+    return [
+        _cloud(source, header, crs, _keyed_units(header) or shared_units, label_options)
+        for source, header, crs in zip(sources, headers, stated, strict=True)
+    ]
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +93,13 @@ class PointCloud:
                 raise ValueError(f"it ends after {seen:,} of {self.count:,} points")
 
 
+class Returns(NamedTuple):
+    x: np.ndarray
+    y: np.ndarray
+    z: np.ndarray
+    kind: np.ndarray
+
+
 def _in_local_classes(x: np.ndarray, y: np.ndarray, kind: np.ndarray) -> np.ndarray:
     """Before LAS 1.4 these classes had no meaning, and some surveys put vegetation in them.
 
@@ -86,48 +115,6 @@ def _in_local_classes(x: np.ndarray, y: np.ndarray, kind: np.ndarray) -> np.ndar
     return np.isin(kind, [n for n in present if len(np.unique(cells[kind == n])) > half])
 
 
-def open_point_clouds(sources: Sequence[Any], label_options: LabelOptions) -> list[PointCloud]:
-    """A tile whose CRS record is absent or damaged takes the CRS of the tiles around it."""
-    if not label_options.is_height:
-        raise LabelError(
-            f"A point cloud gives heights, not {label_options.target}. Leave target= out."
-        )
-    headers = [_header(source) for source in sources]
-    stated = [label_options.crs_or(None) or _stated_crs(header) for header in headers]
-    known = [i for i, crs in enumerate(stated) if crs]
-    unknown = [i for i, crs in enumerate(stated) if not crs and headers[i].point_count]
-    names = list_some(_name(sources[i]) for i in unknown)
-    advice = f"There is no readable CRS in {names}. Pass it, as crs='EPSG:2154'."
-    if known and unknown:
-        crs, corners = stated[known[0]], np.array([headers[i].mins[:2] for i in known])
-        gaps = [np.abs(corners - headers[i].mins[:2]).max(1).min() for i in unknown]
-        if max(gaps) > _NEARBY or any(stated[i] != crs for i in known):
-            raise LabelError(advice)
-        warn(f"There is no readable CRS in {names}. xchm uses that of the other tiles, {crs.name}.")
-        stated = [crs] * len(stated)
-    elif any(_projection_records(headers[i]) for i in unknown):
-        raise LabelError(advice)
-    keyed = {_keyed_units(headers[i]) for i in known}
-    shared_units = keyed.pop() if len(keyed) == 1 else None
-    return [
-        _cloud(source, header, crs, _keyed_units(header) or shared_units, label_options)
-        for source, header, crs in zip(sources, headers, stated, strict=True)
-    ]
-
-
-def _name(source: Any) -> str:
-    return public_name(source) if isinstance(source, str) else "the open point cloud"
-
-
-def _header(source: Any) -> Any:
-    with _opened(source) as file:
-        header = file.header
-        if not hasattr(file, "chunk_iterator"):  # Points in memory may have outgrown their header.
-            header = copy.deepcopy(header)
-            header.update(file.points)
-    return header
-
-
 def _cloud(
     source: Any, header: Any, crs: Any, keyed: str | None, label_options: LabelOptions
 ) -> PointCloud:
@@ -140,21 +127,36 @@ def _cloud(
     )
 
 
-def _projection_records(header: Any) -> dict[int, bytes]:
-    """Give the records that say something of the horizontal CRS, by their numbers."""
-    records = {
-        record.record_id: bytes(record.record_data_bytes())
-        for record in [*header.vlrs, *(header.evlrs or ())]
-        if record.user_id == "LASF_Projection"
-    }
-    has_wkt = records.get(2112, b"").strip(b"\0 '\"")
-    has_keys = any(2048 <= key < _VERTICAL_CRS_KEY for key in _geo_keys(header))
-    return records if has_wkt or has_keys else {}
+def _header(source: Any) -> Any:
+    with _opened(source) as file:
+        header = file.header
+        if not hasattr(file, "chunk_iterator"):  # Points in memory may have outgrown their header.
+            header = copy.deepcopy(header)
+            header.update(file.points)
+    return header
 
 
-def _geo_keys(header: Any) -> dict[int, int]:
-    records = header.vlrs.get("GeoKeyDirectoryVlr")
-    return {key.id: key.value_offset for record in records for key in record.geo_keys}
+@contextmanager
+def _opened(source: Any) -> Iterator[Any]:
+    import laspy
+
+    try:
+        if isinstance(source, str):
+            with open_file(source) as stream, laspy.open(stream, closefd=False) as file:
+                yield file
+        else:
+            yield source
+    except LabelError:
+        raise
+    except (OSError, ValueError, RuntimeError, BadZipFile, laspy.LaspyException) as error:
+        raise LabelError(
+            f"Can't read {_name(source)} as LAS or LAZ ({redact(error)}). Check the path, or copy "
+            "the file again."
+        ) from None
+
+
+def _name(source: Any) -> str:
+    return public_name(source) if isinstance(source, str) else "the open point cloud"
 
 
 def _stated_crs(header: Any) -> Any:
@@ -191,23 +193,21 @@ def _spelled_out_crs(records: dict[int, bytes]) -> Any:
         return CRS(file.crs.to_wkt()) if file.crs else None
 
 
-@contextmanager
-def _opened(source: Any) -> Iterator[Any]:
-    import laspy
+def _projection_records(header: Any) -> dict[int, bytes]:
+    """Give the records that say something of the horizontal CRS, by their numbers."""
+    records = {
+        record.record_id: bytes(record.record_data_bytes())
+        for record in [*header.vlrs, *(header.evlrs or ())]
+        if record.user_id == "LASF_Projection"
+    }
+    has_wkt = records.get(2112, b"").strip(b"\0 '\"")
+    has_keys = any(2048 <= key < _VERTICAL_CRS_KEY for key in _geo_keys(header))
+    return records if has_wkt or has_keys else {}
 
-    try:
-        if isinstance(source, str):
-            with open_file(source) as stream, laspy.open(stream, closefd=False) as file:
-                yield file
-        else:
-            yield source
-    except LabelError:
-        raise
-    except (OSError, ValueError, RuntimeError, BadZipFile, laspy.LaspyException) as error:
-        raise LabelError(
-            f"Can't read {_name(source)} as LAS or LAZ ({redact(error)}). Check the path, or copy "
-            "the file again."
-        ) from None
+
+def _geo_keys(header: Any) -> dict[int, int]:
+    records = header.vlrs.get("GeoKeyDirectoryVlr")
+    return {key.id: key.value_offset for record in records for key in record.geo_keys}
 
 
 def _keyed_units(header: Any) -> str | None:

@@ -138,12 +138,6 @@ def _report_points(counts: Counter[str], total: int) -> None:
         )
 
 
-def _corners(cloud: PointCloud, grid: Grid) -> np.ndarray:
-    """Rows and columns."""
-    x, y = np.array(list(product(cloud.bounds[::2], cloud.bounds[1::2]))).T
-    return np.array(pixel_positions(x, y, cloud.crs, grid))
-
-
 def _reach(cloud: PointCloud, grid: Grid) -> Window | None:
     corners, margin = _corners(cloud, grid), REACH / grid.pixel_width + 1
     low, high = np.clip([corners.min(1) - margin, corners.max(1) + margin], 0, grid.shape).astype(
@@ -158,22 +152,10 @@ def _cell_for(clouds: Sequence[PointCloud], grid: Grid) -> float:
     return next((cell for cell in _CELLS if density * cell**2 >= _POINTS_A_CELL), _CELLS[-1])
 
 
-def _pixels(
-    points: np.ndarray,
-    heights: np.ndarray,
-    window: Window,
-    grid: Grid,
-    cell: float,
-    label_options: LabelOptions,
-) -> tuple[np.ndarray, ...]:
-    """The labelled rows, columns and values."""
-    factor = max(round(grid.pixel_width / cell), 1)
-    rows, columns = window_shape(window)
-    size = grid.pixel_height / factor, grid.pixel_width / factor
-    fine = highest(points, heights, size, (rows * factor, columns * factor))
-    values = block_quantile(fine, factor, label_options.quantile)
-    down, across = np.nonzero(np.isfinite(values))
-    return down + window[0].start, across + window[1].start, values[down, across]
+def _corners(cloud: PointCloud, grid: Grid) -> np.ndarray:
+    """Rows and columns."""
+    x, y = np.array(list(product(cloud.bounds[::2], cloud.bounds[1::2]))).T
+    return np.array(pixel_positions(x, y, cloud.crs, grid))
 
 
 @dataclass(frozen=True, eq=False)
@@ -240,50 +222,6 @@ def above_ground(points: np.ndarray) -> np.ndarray | None:
     return None if heights is None else np.where(np.isin(points["kind"], BUILT), 0, heights)
 
 
-def isolated(points: np.ndarray, heights: np.ndarray, radius: float) -> np.ndarray:
-    """Give the indices of returns in the air, with at most two others within the radius."""
-    from scipy.ndimage import maximum_filter, uniform_filter
-    from scipy.spatial import KDTree
-
-    known = np.flatnonzero(np.isfinite(heights))
-    axes = [points["down"][known], points["across"][known], heights[known]]
-    if not len(known):
-        return known
-    # All points in a block of 27 voxels lie within the radius of those in its middle voxel.
-    # Counting them clears nearly every point, and only the rest need a search.
-    side = radius / 12**0.5
-    cells = [((axis - axis.min()) / side).astype(np.int32) for axis in axes]
-    shape = [int(cell.max()) + 1 for cell in cells]
-    voxels = (cells[0] * shape[1] + cells[1]) * shape[2] + cells[2]
-    counts = np.bincount(voxels, minlength=np.prod(shape)).reshape(shape).astype(np.float32)
-    sparse = (27 * uniform_filter(counts, 3, mode="constant") < _MOST_COMPANIONS + 1.5) & (
-        counts > 0
-    )
-    suspects = np.flatnonzero(sparse.ravel()[voxels] & (axes[2] > _LOWEST_ISOLATED))
-    if not len(suspects):
-        return suspects
-    near = maximum_filter(sparse, 9).ravel()[voxels]
-    tree = KDTree(np.stack([axis[near] for axis in axes], 1), balanced_tree=False)
-    places = np.stack([axis[suspects] for axis in axes], 1)
-    distances, _ = tree.query(places, [_MOST_COMPANIONS + 2], distance_upper_bound=radius)
-    return known[suspects[np.isinf(distances[:, 0])]]
-
-
-def highest(
-    points: np.ndarray, heights: np.ndarray, cell: tuple[float, float], shape: tuple[int, int]
-) -> np.ndarray:
-    """The highest point in each cell, NaN where there is none."""
-    rows, columns = (
-        np.floor(points[axis] / size + 1e-4).astype(np.int64)
-        for axis, size in zip(("down", "across"), cell, strict=True)
-    )
-    inside = (rows >= 0) & (rows < shape[0]) & (columns >= 0) & (columns < shape[1])
-    inside &= np.isfinite(heights)
-    top = np.full(shape[0] * shape[1], -np.inf, np.float32)
-    np.maximum.at(top, (rows * shape[1] + columns)[inside], heights[inside].astype(np.float32))
-    return np.where(top > -np.inf, top.clip(min=0), np.nan).reshape(shape)
-
-
 def _lowest(points: np.ndarray, cell: float) -> np.ndarray:
     points = points[np.argsort(points["z"], kind="stable")]
     down, across = ((points[axis] // cell).astype(np.int64) for axis in ("down", "across"))
@@ -313,3 +251,65 @@ def _terrain(ground: np.ndarray, points: np.ndarray) -> np.ndarray:
         found = np.where(np.isnan(surface[doubtful]), ground["z"][nearest], surface[doubtful])
         surface[doubtful] = np.where(distance > REACH, np.nan, found)
     return map_coordinates(surface, wanted - first, order=1)
+
+
+def isolated(points: np.ndarray, heights: np.ndarray, radius: float) -> np.ndarray:
+    """Give the indices of returns in the air, with at most two others within the radius."""
+    from scipy.ndimage import maximum_filter, uniform_filter
+    from scipy.spatial import KDTree
+
+    known = np.flatnonzero(np.isfinite(heights))
+    axes = [points["down"][known], points["across"][known], heights[known]]
+    if not len(known):
+        return known
+    # All points in a block of 27 voxels lie within the radius of those in its middle voxel.
+    # Counting them clears nearly every point, and only the rest need a search.
+    side = radius / 12**0.5
+    cells = [((axis - axis.min()) / side).astype(np.int32) for axis in axes]
+    shape = [int(cell.max()) + 1 for cell in cells]
+    voxels = (cells[0] * shape[1] + cells[1]) * shape[2] + cells[2]
+    counts = np.bincount(voxels, minlength=np.prod(shape)).reshape(shape).astype(np.float32)
+    sparse = (27 * uniform_filter(counts, 3, mode="constant") < _MOST_COMPANIONS + 1.5) & (
+        counts > 0
+    )
+    suspects = np.flatnonzero(sparse.ravel()[voxels] & (axes[2] > _LOWEST_ISOLATED))
+    if not len(suspects):
+        return suspects
+    near = maximum_filter(sparse, 9).ravel()[voxels]
+    tree = KDTree(np.stack([axis[near] for axis in axes], 1), balanced_tree=False)
+    places = np.stack([axis[suspects] for axis in axes], 1)
+    distances, _ = tree.query(places, [_MOST_COMPANIONS + 2], distance_upper_bound=radius)
+    return known[suspects[np.isinf(distances[:, 0])]]
+
+
+def _pixels(
+    points: np.ndarray,
+    heights: np.ndarray,
+    window: Window,
+    grid: Grid,
+    cell: float,
+    label_options: LabelOptions,
+) -> tuple[np.ndarray, ...]:
+    """The labelled rows, columns and values."""
+    factor = max(round(grid.pixel_width / cell), 1)
+    rows, columns = window_shape(window)
+    size = grid.pixel_height / factor, grid.pixel_width / factor
+    fine = highest(points, heights, size, (rows * factor, columns * factor))
+    values = block_quantile(fine, factor, label_options.quantile)
+    down, across = np.nonzero(np.isfinite(values))
+    return down + window[0].start, across + window[1].start, values[down, across]
+
+
+def highest(
+    points: np.ndarray, heights: np.ndarray, cell: tuple[float, float], shape: tuple[int, int]
+) -> np.ndarray:
+    """The highest point in each cell, NaN where there is none."""
+    rows, columns = (
+        np.floor(points[axis] / size + 1e-4).astype(np.int64)
+        for axis, size in zip(("down", "across"), cell, strict=True)
+    )
+    inside = (rows >= 0) & (rows < shape[0]) & (columns >= 0) & (columns < shape[1])
+    inside &= np.isfinite(heights)
+    top = np.full(shape[0] * shape[1], -np.inf, np.float32)
+    np.maximum.at(top, (rows * shape[1] + columns)[inside], heights[inside].astype(np.float32))
+    return np.where(top > -np.inf, top.clip(min=0), np.nan).reshape(shape)

@@ -36,8 +36,33 @@ _TALLEST_USUAL_MEDIAN = 50  # In metres. Few forests are so tall, but many are i
 _ZONE = re.compile(r"(?:UTM)?\s*(?:ZONE)?\s*(\d\d?)(?:\.0)?\s*([C-X]|NORTH|SOUTH)?")
 _WIDEST_COUNTRY = 12  # In zones.
 
-
 type Measured = tuple[np.ndarray, str | None]  # Numbers, and their units if the table says.
+
+
+def read_points(source: Any, label_options: LabelOptions, grid: Grid | None) -> Iterator[Points]:
+    survey = PointTable.open(source, label_options)
+    wanted = gedi.DEFAULT_RH if label_options.rh is None else int(label_options.rh)
+    survey = replace(survey, table=gedi.with_profile_height(survey.table, wanted))
+    heights = gedi.percentiles(survey.others)
+    choices = [name for name, rh in heights.items() if rh == wanted] or list(heights)
+    name = columns.value_column(survey.others, label_options, choices)
+    if (rh := heights.get(name)) is not None and label_options.rh not in (None, rh):
+        raise LabelError(f"rh{label_options.rh} is wanted, and the table has {name}. Pass its rh=.")
+    x, y, values, converter = survey.points(name, label_options)
+    if empty := int((np.isfinite(x + y) & ~np.isfinite(values)).sum()):
+        notice(f"{empty:,} of {len(values):,} rows have no value under {name!r}, and are not used.")
+    good = gedi.good_rows(survey.table, label_options, rh is not None)
+    values = np.where(good, values, np.nan)
+    if rh is None:
+        values = converter.without_codes(values)
+    x, y = _with_plot_positions(survey, x, y, np.isfinite(values))
+    good = np.isfinite(x) & np.isfinite(y) & np.isfinite(values)
+    crs, groups = survey.crs_of(x[good], y[good]), None
+    column = columns.crs_column(survey.others)
+    if column and len(survey.position) == 2 and not (crs and crs.is_geographic):
+        groups = rows_by_crs(survey.table[column][good], crs, grid)
+    for rows, system in groups or [(np.ones(good.sum(), bool), crs)]:
+        yield Points(x[good][rows], y[good][rows], values[good][rows], system, converter, rh)
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,10 +215,27 @@ class PointTable:
         return self.crs or (CRS(4326) if in_degrees else None)
 
 
-def _has_number(column: pd.Series) -> pd.Series:
-    if pd.api.types.is_numeric_dtype(column):
-        return column.notna()
-    return column.astype(str).str.match(r"\W*[NSEWnsew]?\W*\d", na=False)
+def _open(source: Any, layer: str | None) -> pd.DataFrame:
+    path = user_path(source) if isinstance(source, str | os.PathLike) else ""
+    name, suffix = public_name(path), suffix_of(path)
+    if suffix in (*VECTORS, ".zip"):
+        try:
+            return read_parquet(path) if suffix in PARQUET else read_vector(path, layer)
+        except ValueError as error:
+            raise LabelError(f"{name} {redact(error)}") from None
+    if suffix not in SHEETS + TEXTS:
+        raise LabelError(
+            f"Got {name or type(source).__name__} for a table. Pass a DataFrame, or a file that "
+            f"ends in {', '.join(TEXTS + SHEETS + VECTORS)}."
+        )
+    tables = read_tables(path, lambda names: bool(columns.position_columns(names)))
+    if not tables:
+        raise LabelError(f"{name} has no header with a position in its first rows. {_NO_POSITION}")
+    if layer is None and len(tables) == 1:
+        return next(iter(tables.values()))
+    if layer not in tables:
+        raise LabelError(f"{name} has points on the sheets {list(tables)}. Pick one with layer=.")
+    return tables[layer]
 
 
 def _with_units_row(table: pd.DataFrame, position: list[str]) -> pd.DataFrame:
@@ -229,30 +271,25 @@ def _without_notes(table: pd.DataFrame, position: list[str]) -> pd.DataFrame:
     return table[kept]
 
 
-def read_points(source: Any, label_options: LabelOptions, grid: Grid | None) -> Iterator[Points]:
-    survey = PointTable.open(source, label_options)
-    wanted = gedi.DEFAULT_RH if label_options.rh is None else int(label_options.rh)
-    survey = replace(survey, table=gedi.with_profile_height(survey.table, wanted))
-    heights = gedi.percentiles(survey.others)
-    choices = [name for name, rh in heights.items() if rh == wanted] or list(heights)
-    name = columns.value_column(survey.others, label_options, choices)
-    if (rh := heights.get(name)) is not None and label_options.rh not in (None, rh):
-        raise LabelError(f"rh{label_options.rh} is wanted, and the table has {name}. Pass its rh=.")
-    x, y, values, converter = survey.points(name, label_options)
-    if empty := int((np.isfinite(x + y) & ~np.isfinite(values)).sum()):
-        notice(f"{empty:,} of {len(values):,} rows have no value under {name!r}, and are not used.")
-    good = gedi.good_rows(survey.table, label_options, rh is not None)
-    values = np.where(good, values, np.nan)
-    if rh is None:
-        values = converter.without_codes(values)
-    x, y = _with_plot_positions(survey, x, y, np.isfinite(values))
-    good = np.isfinite(x) & np.isfinite(y) & np.isfinite(values)
-    crs, groups = survey.crs_of(x[good], y[good]), None
-    column = columns.crs_column(survey.others)
-    if column and len(survey.position) == 2 and not (crs and crs.is_geographic):
-        groups = rows_by_crs(survey.table[column][good], crs, grid)
-    for rows, system in groups or [(np.ones(good.sum(), bool), crs)]:
-        yield Points(x[good][rows], y[good][rows], values[good][rows], system, converter, rh)
+def _has_number(column: pd.Series) -> pd.Series:
+    if pd.api.types.is_numeric_dtype(column):
+        return column.notna()
+    return column.astype(str).str.match(r"\W*[NSEWnsew]?\W*\d", na=False)
+
+
+def _parse(column: pd.Series) -> np.ndarray:
+    import shapely
+
+    def parse(cell: Any) -> Any:
+        if not isinstance(cell, str):
+            return cell if isinstance(cell, shapely.Geometry) else None
+        read = shapely.from_geojson if cell.startswith("{") else shapely.from_wkt
+        try:
+            return read(cell.strip() or None)
+        except shapely.errors.ShapelyError:
+            raise LabelError(f"{cell[:60]!r} under {column.name!r} is no WKT or GeoJSON.") from None
+
+    return np.array([parse(cell) for cell in column], object)
 
 
 def _with_plot_positions(
@@ -280,44 +317,6 @@ def _with_plot_positions(
     if (lost := measured & ~np.isfinite(x + y)).any():
         warn(f"These rows have a value but no position, and are left out: {list_some(rows[lost])}.")
     return x, y
-
-
-def _open(source: Any, layer: str | None) -> pd.DataFrame:
-    path = user_path(source) if isinstance(source, str | os.PathLike) else ""
-    name, suffix = public_name(path), suffix_of(path)
-    if suffix in (*VECTORS, ".zip"):
-        try:
-            return read_parquet(path) if suffix in PARQUET else read_vector(path, layer)
-        except ValueError as error:
-            raise LabelError(f"{name} {redact(error)}") from None
-    if suffix not in SHEETS + TEXTS:
-        raise LabelError(
-            f"Got {name or type(source).__name__} for a table. Pass a DataFrame, or a file that "
-            f"ends in {', '.join(TEXTS + SHEETS + VECTORS)}."
-        )
-    tables = read_tables(path, lambda names: bool(columns.position_columns(names)))
-    if not tables:
-        raise LabelError(f"{name} has no header with a position in its first rows. {_NO_POSITION}")
-    if layer is None and len(tables) == 1:
-        return next(iter(tables.values()))
-    if layer not in tables:
-        raise LabelError(f"{name} has points on the sheets {list(tables)}. Pick one with layer=.")
-    return tables[layer]
-
-
-def _parse(column: pd.Series) -> np.ndarray:
-    import shapely
-
-    def parse(cell: Any) -> Any:
-        if not isinstance(cell, str):
-            return cell if isinstance(cell, shapely.Geometry) else None
-        read = shapely.from_geojson if cell.startswith("{") else shapely.from_wkt
-        try:
-            return read(cell.strip() or None)
-        except shapely.errors.ShapelyError:
-            raise LabelError(f"{cell[:60]!r} under {column.name!r} is no WKT or GeoJSON.") from None
-
-    return np.array([parse(cell) for cell in column], object)
 
 
 def rows_by_crs(

@@ -33,43 +33,6 @@ class Points:
         return self.x.min(), self.y.min(), self.x.max(), self.y.max()
 
 
-@dataclass(frozen=True, eq=False)
-class SparseLabels:
-    """Labelled pixels, in order of their rows."""
-
-    rows: np.ndarray
-    columns: np.ndarray
-    values: np.ndarray
-
-    @property
-    def places(self) -> set[tuple[int, int]]:
-        tiles = pd.DataFrame({"row": self.rows // SIDE, "column": self.columns // SIDE})
-        return set(tiles.drop_duplicates().itertuples(index=False, name=None))
-
-    def __call__(self, window: Window) -> np.ndarray:
-        near = slice(*np.searchsorted(self.rows, [window[0].start, window[0].stop]))
-        rows, columns = self.rows[near] - window[0].start, self.columns[near] - window[1].start
-        result = np.full(window_shape(window), np.nan, np.float32)
-        inside = (columns >= 0) & (columns < result.shape[1])
-        result[rows[inside], columns[inside]] = self.values[near][inside]
-        return result
-
-
-def pixel_positions(x: np.ndarray, y: np.ndarray, crs: Any, grid: Grid) -> tuple[Any, Any]:
-    """Fractional rows and columns, far off the grid where the CRS can't show a point."""
-    assert grid.crs is not None
-    if crs is not None and crs != grid.crs:
-        check_convertible(crs, grid.crs)
-        x, y = transformer(crs.to_2d().to_wkt(), grid.crs.to_wkt()).transform(x, y)
-    return grid.locate(
-        *(np.nan_to_num(axis, nan=1e12, posinf=1e12, neginf=1e12) for axis in (x, y))
-    )
-
-
-def on_grid(rows: np.ndarray, columns: np.ndarray, grid: Grid) -> np.ndarray:
-    return (rows >= 0) & (rows < grid.shape[0]) & (columns >= 0) & (columns < grid.shape[1])
-
-
 def point_labels(parts: Iterable[Points], grid: Grid, label_options: LabelOptions) -> Labels:
     found, kinds, last, total, outside = [], set(), None, 0, 0
     for points in parts:
@@ -107,3 +70,40 @@ def _hint(points: Points, grid: Grid) -> str:
     if on_grid(*pixel_positions(points.y, points.x, points.crs, grid), grid).any():
         return "Its two coordinates look swapped: exchange the columns' names."
     return "" if points.crs else "It states no CRS: pass it, as crs='EPSG:2154'."
+
+
+@dataclass(frozen=True, eq=False)
+class SparseLabels:
+    """Labelled pixels, in order of their rows."""
+
+    rows: np.ndarray
+    columns: np.ndarray
+    values: np.ndarray
+
+    @property
+    def places(self) -> set[tuple[int, int]]:
+        tiles = pd.DataFrame({"row": self.rows // SIDE, "column": self.columns // SIDE})
+        return set(tiles.drop_duplicates().itertuples(index=False, name=None))
+
+    def __call__(self, window: Window) -> np.ndarray:
+        near = slice(*np.searchsorted(self.rows, [window[0].start, window[0].stop]))
+        rows, columns = self.rows[near] - window[0].start, self.columns[near] - window[1].start
+        result = np.full(window_shape(window), np.nan, np.float32)
+        inside = (columns >= 0) & (columns < result.shape[1])
+        result[rows[inside], columns[inside]] = self.values[near][inside]
+        return result
+
+
+def pixel_positions(x: np.ndarray, y: np.ndarray, crs: Any, grid: Grid) -> tuple[Any, Any]:
+    """Fractional rows and columns, far off the grid where the CRS can't show a point."""
+    assert grid.crs is not None
+    if crs is not None and crs != grid.crs:
+        check_convertible(crs, grid.crs)
+        x, y = transformer(crs.to_2d().to_wkt(), grid.crs.to_wkt()).transform(x, y)
+    return grid.locate(
+        *(np.nan_to_num(axis, nan=1e12, posinf=1e12, neginf=1e12) for axis in (x, y))
+    )
+
+
+def on_grid(rows: np.ndarray, columns: np.ndarray, grid: Grid) -> np.ndarray:
+    return (rows >= 0) & (rows < grid.shape[0]) & (columns >= 0) & (columns < grid.shape[1])

@@ -29,21 +29,6 @@ _NEVER_NEGATIVE = re.compile("biomass|agb|volume|stock|carbon|cover|basal|densit
 COVARIATE = "covariate"  # The target of rasters that are no labels, such as a DEM.
 
 
-def metres_in(units: str | None) -> float | None:
-    """None if this is no length.
-
-    >>> metres_in("Centimeters"), metres_in("t/ha")
-    (0.01, None)
-    """
-    name = re.sub(r"[\s_.-]", "", str(units)).lower()
-    return next((size for pattern, size in _LENGTHS.items() if re.fullmatch(pattern, name)), None)
-
-
-def vertical_units(crs: Any) -> str | None:
-    upward = [axis for axis in getattr(crs, "axis_info", ()) if axis.direction == "up"]
-    return upward[0].unit_name if upward else None
-
-
 @dataclass(frozen=True)
 class UnitConverter:
     """Brings a reference's raw values into ``units``."""
@@ -112,12 +97,10 @@ class UnitConverter:
         return values
 
 
-def _whole(values: np.ndarray) -> list[float]:
-    """Give the whole numbers that are more frequent than the fractions around them."""
-    rounded = np.rint(values)
-    numbers, groups, sizes = np.unique(rounded, return_inverse=True, return_counts=True)
-    exact = np.bincount(groups[values == rounded], minlength=len(numbers))
-    return numbers[2 * exact > sizes].tolist()
+def measured(raw: np.ndarray) -> np.ndarray:
+    """NaN in place of what can only be untagged nodata."""
+    known = (raw > _LOWEST) & (raw < _HIGHEST)
+    return raw if known.all() else np.where(known, raw, np.nan)
 
 
 def _height_codes(raw: np.ndarray, factor: float) -> list[float]:
@@ -149,14 +132,31 @@ def _missing_codes(raw: np.ndarray, never_negative: bool) -> list[float]:
     return codes
 
 
-def measured(raw: np.ndarray) -> np.ndarray:
-    """NaN in place of what can only be untagged nodata."""
-    known = (raw > _LOWEST) & (raw < _HIGHEST)
-    return raw if known.all() else np.where(known, raw, np.nan)
+def _whole(values: np.ndarray) -> list[float]:
+    """Give the whole numbers that are more frequent than the fractions around them."""
+    rounded = np.rint(values)
+    numbers, groups, sizes = np.unique(rounded, return_inverse=True, return_counts=True)
+    exact = np.bincount(groups[values == rounded], minlength=len(numbers))
+    return numbers[2 * exact > sizes].tolist()
+
+
+def metres_in(units: str | None) -> float | None:
+    """None if this is no length.
+
+    >>> metres_in("Centimeters"), metres_in("t/ha")
+    (0.01, None)
+    """
+    name = re.sub(r"[\s_.-]", "", str(units)).lower()
+    return next((size for pattern, size in _LENGTHS.items() if re.fullmatch(pattern, name)), None)
 
 
 def metres_only(crs: Any) -> bool:
     return bool(crs.is_projected and crs.axis_info[0].unit_conversion_factor == 1)
+
+
+def vertical_units(crs: Any) -> str | None:
+    upward = [axis for axis in getattr(crs, "axis_info", ()) if axis.direction == "up"]
+    return upward[0].unit_name if upward else None
 
 
 def check_units(units: Iterable[str | None], expected: str | None, owner: str) -> None:

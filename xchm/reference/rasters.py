@@ -112,41 +112,6 @@ def open_raster(source: Any, label_options: LabelOptions, grid: Grid | None) -> 
     return ReferenceRaster(raster, replace(own, crs=crs), name, mask)
 
 
-def _one_layer(raster: xr.DataArray, name: str) -> xr.DataArray:
-    raster = raster.squeeze(
-        [dim for dim in raster.dims if raster.sizes[dim] == 1 and dim not in ("y", "x")]
-    )
-    if raster.ndim != 2:
-        raise LabelError(f"There are the sizes {dict(raster.sizes)} in {name}. Select one layer.")
-    return raster.transpose("y", "x")
-
-
-def _turned(raster: xr.DataArray, transform: Any, name: str) -> xr.DataArray:
-    values, grid = unrotate(partial(_decode, raster, name), raster.shape, transform, None)
-    decoded = {*_NODATA, "scale_factor", "add_offset"}
-    attrs = {key: value for key, value in raster.attrs.items() if key not in decoded}
-    result = xr.DataArray(values, {"y": grid.y, "x": grid.x}, ("y", "x"), raster.name, attrs)
-    return result.rio.write_crs(raster.rio.crs) if raster.rio.crs else result
-
-
-def raster_tables(path: str) -> list[str]:
-    """Name the rasters in a GeoPackage."""
-    import rasterio
-
-    try:
-        with warnings.catch_warnings(action="ignore"), rasterio.open(path) as file:
-            listed = [name.rpartition(":")[2] for name in file.subdatasets]
-            return listed or [file.tags().get("IDENTIFIER", "")]
-    except OSError:
-        return []
-
-
-@cache
-def _collect_at_exit() -> None:
-    """A rasterio file that is collected while Python shuts down prints an empty error."""
-    atexit.register(gc.collect)
-
-
 def _open_file(source: Any, layer: str | None) -> xr.DataArray | xr.Dataset:
     import rioxarray
     from rasterio.errors import RasterioError
@@ -180,27 +145,39 @@ def _open_file(source: Any, layer: str | None) -> xr.DataArray | xr.Dataset:
     return raster.assign_coords(x=place.c + place.a * x, y=place.f + place.e * y)
 
 
-@dataclass(frozen=True, eq=False)
-class _Mosaic:
-    """Tiles whose pixels line up with ``grid``, by their extents on it. The first lies on top."""
+@cache
+def _collect_at_exit() -> None:
+    """A rasterio file that is collected while Python shuts down prints an empty error."""
+    atexit.register(gc.collect)
 
-    grid: Grid
-    tiles: dict[Extent, tuple[ReferenceRaster, UnitConverter]]
 
-    def read(self, extent: Extent) -> np.ndarray | None:
-        top, bottom, left, right = extent
-        values = None
-        for (north, south, west, east), (raster, converter) in self.tiles.items():
-            rows = slice(max(top, north), min(bottom, south))
-            columns = slice(max(left, west), min(right, east))
-            if rows.start < rows.stop and columns.start < columns.stop:
-                if values is None:
-                    values = np.full((bottom - top, right - left), np.nan, np.float32)
-                part = values[_moved(rows, top), _moved(columns, left)]
-                raw = raster.read((_moved(rows, north), _moved(columns, west)))
-                found = converter(converter.without_codes(raw))
-                np.copyto(part, found, where=np.isnan(part))
-        return values
+def raster_tables(path: str) -> list[str]:
+    """Name the rasters in a GeoPackage."""
+    import rasterio
+
+    try:
+        with warnings.catch_warnings(action="ignore"), rasterio.open(path) as file:
+            listed = [name.rpartition(":")[2] for name in file.subdatasets]
+            return listed or [file.tags().get("IDENTIFIER", "")]
+    except OSError:
+        return []
+
+
+def _one_layer(raster: xr.DataArray, name: str) -> xr.DataArray:
+    raster = raster.squeeze(
+        [dim for dim in raster.dims if raster.sizes[dim] == 1 and dim not in ("y", "x")]
+    )
+    if raster.ndim != 2:
+        raise LabelError(f"There are the sizes {dict(raster.sizes)} in {name}. Select one layer.")
+    return raster.transpose("y", "x")
+
+
+def _turned(raster: xr.DataArray, transform: Any, name: str) -> xr.DataArray:
+    values, grid = unrotate(partial(_decode, raster, name), raster.shape, transform, None)
+    decoded = {*_NODATA, "scale_factor", "add_offset"}
+    attrs = {key: value for key, value in raster.attrs.items() if key not in decoded}
+    result = xr.DataArray(values, {"y": grid.y, "x": grid.x}, ("y", "x"), raster.name, attrs)
+    return result.rio.write_crs(raster.rio.crs) if raster.rio.crs else result
 
 
 def raster_labels(
@@ -230,10 +207,27 @@ def raster_labels(
     return Labels(grid, places_in(windows.values()), source, units)
 
 
-def _lined_up(part: Grid, grid: Grid) -> Extent | None:
-    if (corner := grid.offset_of(part)) is None:
-        return None
-    return corner[0], corner[0] + part.shape[0], corner[1], corner[1] + part.shape[1]
+@dataclass(frozen=True, eq=False)
+class _Mosaic:
+    """Tiles whose pixels line up with ``grid``, by their extents on it. The first lies on top."""
+
+    grid: Grid
+    tiles: dict[Extent, tuple[ReferenceRaster, UnitConverter]]
+
+    def read(self, extent: Extent) -> np.ndarray | None:
+        top, bottom, left, right = extent
+        values = None
+        for (north, south, west, east), (raster, converter) in self.tiles.items():
+            rows = slice(max(top, north), min(bottom, south))
+            columns = slice(max(left, west), min(right, east))
+            if rows.start < rows.stop and columns.start < columns.stop:
+                if values is None:
+                    values = np.full((bottom - top, right - left), np.nan, np.float32)
+                part = values[_moved(rows, top), _moved(columns, left)]
+                raw = raster.read((_moved(rows, north), _moved(columns, west)))
+                found = converter(converter.without_codes(raw))
+                np.copyto(part, found, where=np.isnan(part))
+        return values
 
 
 def _place(raster: ReferenceRaster, converter: UnitConverter, mosaics: list[_Mosaic]) -> None:
@@ -295,8 +289,22 @@ def _aggregate(mosaic: _Mosaic, target: Grid, factor: int, quantile: float | Non
     return np.divide(total, cover, out=np.full_like(total, np.nan), where=cover >= LEAST_COVER)
 
 
-def _moved(span: slice, origin: int) -> slice:
-    return slice(span.start - origin, span.stop - origin)
+def _overlap(source: Grid, grid: Grid) -> Window | None:
+    # Cut the reference first: a continent's bounds don't transform into one UTM zone.
+    nearby = _clipped(_extent(grid, source), source)
+    return nearby and _clipped(_extent(source[nearby], grid), grid)
+
+
+def _lined_up(part: Grid, grid: Grid) -> Extent | None:
+    if (corner := grid.offset_of(part)) is None:
+        return None
+    return corner[0], corner[0] + part.shape[0], corner[1], corner[1] + part.shape[1]
+
+
+def _extent(part: Grid, grid: Grid) -> Extent:
+    """``part`` in the pixels of ``grid``, past its edges too."""
+    top, bottom, left, right = _edges(_bounds_in(part, grid), grid)
+    return int(top // 1), int(-(-bottom // 1)), int(left // 1), int(-(-right // 1))
 
 
 def _bounds_in(grid: Grid, other: Grid) -> Bounds:
@@ -312,12 +320,6 @@ def _edges(bounds: Bounds, grid: Grid) -> np.ndarray:
     return np.concatenate([rows, columns])
 
 
-def _extent(part: Grid, grid: Grid) -> Extent:
-    """``part`` in the pixels of ``grid``, past its edges too."""
-    top, bottom, left, right = _edges(_bounds_in(part, grid), grid)
-    return int(top // 1), int(-(-bottom // 1)), int(left // 1), int(-(-right // 1))
-
-
 def _clipped(extent: Extent, grid: Grid) -> Window | None:
     top, bottom, left, right = extent
     rows = slice(max(top, 0), min(bottom, grid.shape[0]))
@@ -325,7 +327,5 @@ def _clipped(extent: Extent, grid: Grid) -> Window | None:
     return (rows, columns) if rows.start < rows.stop and columns.start < columns.stop else None
 
 
-def _overlap(source: Grid, grid: Grid) -> Window | None:
-    # Cut the reference first: a continent's bounds don't transform into one UTM zone.
-    nearby = _clipped(_extent(grid, source), source)
-    return nearby and _clipped(_extent(source[nearby], grid), grid)
+def _moved(span: slice, origin: int) -> slice:
+    return slice(span.start - origin, span.stop - origin)

@@ -37,6 +37,8 @@ _MOST_ODS_CELLS = 20_000_000
 _PIECE = 2**22
 _ODS = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
 
+type Rows = Iterable[Sequence[Any]]
+
 
 def read_tables(path: str, is_header: Callable[[Sequence[str]], bool]) -> dict[str, pd.DataFrame]:
     """By sheet, the cells under the first row that ``is_header`` accepts, indexed by row number."""
@@ -98,95 +100,6 @@ def _under_header(
 
 def _at(row: Sequence[Any], index: int) -> Any:
     return row[index] if index < len(row) else None
-
-
-def is_missing(cell: Any) -> bool:
-    return bool(pd.isna(cell)) or str(cell).strip().lower() in _MISSING
-
-
-def to_numbers(table: pd.DataFrame, small: Collection[str] = ()) -> list[np.ndarray]:
-    """Each column as floats, with decimal points or commas, and NaN where it says none.
-
-    The columns in ``small`` never reach a thousand, so 1.250 has a decimal point there.
-    """
-    columns = [column for _, column in table.items()]
-    texts = [_typed(column) for column in columns]
-    proven = [_decimal_marks(text) for text in texts]
-    numbers = []
-    for column, text, own in zip(columns, texts, proven, strict=True):
-        marks = own or set().union(*proven)
-        if not marks and (column.name in small or not _may_be_grouped(text, table)):
-            marks = {"."}
-        unproven = {".", ","} - marks
-        # Here and below, a cheap test spares most cells the patterns.
-        doubtful = [c[-4:-3] in unproven and _is_doubtful(c) for c in text.tolist()]
-        refuse_cells(
-            column[text.index[np.array(doubtful, bool)]],
-            "which may have a decimal mark or a thousands separator. Save the numbers plain",
-        )
-        plain = [_plain(c) if "," in c or c.count(".") > 1 else c for c in text.tolist()]
-        parsed = pd.to_numeric(pd.Series(plain, text.index, object), errors="coerce")
-        refuse_cells(
-            column[parsed.index[parsed.isna()]], "which is no number. Correct or empty the cell"
-        )
-        values = pd.to_numeric(column.mask(column.index.isin(text.index)), errors="coerce")
-        numbers.append(values.astype(float).fillna(parsed).to_numpy(float, na_value=np.nan))
-    return numbers
-
-
-def _may_be_grouped(text: pd.Series, table: pd.DataFrame) -> bool:
-    """Say whether points may separate thousands, in a column where no cell settles it.
-
-    Semicolons come from countries that write so. And three decimals would be given to 980 too.
-    """
-    cells = text.tolist()
-    bare = [cell for cell in cells if cell.isdigit() and cell != "0"]
-    padded = any(cell.endswith("0") for cell in cells if "." in cell)
-    in_hundreds = any(len(cell) == 3 for cell in bare)
-    return table.attrs.get("delimiter") == ";" or in_hundreds or bool(bare and padded)
-
-
-def _is_doubtful(cell: str) -> bool:
-    return bool(_THOUSANDS_OR_DECIMALS.fullmatch(cell))
-
-
-def _plain(cell: str) -> str:
-    """The last mark is the decimal one, unless it occurs twice.
-
-    >>> _plain("1.234,5"), _plain("1,234,567")
-    ('1234.5', '1234567')
-    """
-    if grouped := re.fullmatch(r"[+-]?\d{1,3}([.,])\d{3}(?:\1\d{3})+", cell):
-        return cell.replace(grouped[1], "")
-    return re.sub(r"[.,](?=\d{3}[.,])", "", cell).replace(",", ".")
-
-
-def _typed(column: pd.Series) -> pd.Series:
-    """The cells that hold text, without spacing."""
-    if pd.api.types.is_numeric_dtype(column):
-        return pd.Series([], dtype=object)
-    typed = [isinstance(c, str) and c.strip().lower() not in _MISSING for c in column.tolist()]
-    text = column[np.array(typed, bool)].astype(object)
-    if _SPACING.search(whole := "".join(text.tolist())) or "\u2212" in whole:
-        return text.str.replace(_SPACING, "", regex=True).str.replace("\u2212", "-")
-    return text
-
-
-def _decimal_marks(text: pd.Series) -> set[str]:
-    def proves(mark: str, cell: str) -> bool:
-        return not _is_doubtful(cell) and bool(re.fullmatch(rf"[^{mark}]*[{mark}]\d+", cell))
-
-    return {mark for mark in ".," if any(proves(mark, c) for c in text.tolist() if mark in c)}
-
-
-def refuse_cells(cells: pd.Series, problem: str) -> None:
-    if len(cells):
-        raise LabelError(
-            f"Row {cells.index[0]} has {cells.iloc[0]!r} under {cells.name!r}, {problem}."
-        )
-
-
-type Rows = Iterable[Sequence[Any]]
 
 
 def sheets(file: IO[bytes], name: str) -> Iterator[tuple[str, Rows]]:
@@ -252,3 +165,89 @@ def _check_ods(archive: ZipFile, name: str) -> None:
                 element.clear()
             elif element.tag == f"{_ODS}table":
                 row = width = 0
+
+
+def to_numbers(table: pd.DataFrame, small: Collection[str] = ()) -> list[np.ndarray]:
+    """Each column as floats, with decimal points or commas, and NaN where it says none.
+
+    The columns in ``small`` never reach a thousand, so 1.250 has a decimal point there.
+    """
+    columns = [column for _, column in table.items()]
+    texts = [_typed(column) for column in columns]
+    proven = [_decimal_marks(text) for text in texts]
+    numbers = []
+    for column, text, own in zip(columns, texts, proven, strict=True):
+        marks = own or set().union(*proven)
+        if not marks and (column.name in small or not _may_be_grouped(text, table)):
+            marks = {"."}
+        unproven = {".", ","} - marks
+        # Here and below, a cheap test spares most cells the patterns.
+        doubtful = [c[-4:-3] in unproven and _is_doubtful(c) for c in text.tolist()]
+        refuse_cells(
+            column[text.index[np.array(doubtful, bool)]],
+            "which may have a decimal mark or a thousands separator. Save the numbers plain",
+        )
+        plain = [_plain(c) if "," in c or c.count(".") > 1 else c for c in text.tolist()]
+        parsed = pd.to_numeric(pd.Series(plain, text.index, object), errors="coerce")
+        refuse_cells(
+            column[parsed.index[parsed.isna()]], "which is no number. Correct or empty the cell"
+        )
+        values = pd.to_numeric(column.mask(column.index.isin(text.index)), errors="coerce")
+        numbers.append(values.astype(float).fillna(parsed).to_numpy(float, na_value=np.nan))
+    return numbers
+
+
+def _typed(column: pd.Series) -> pd.Series:
+    """The cells that hold text, without spacing."""
+    if pd.api.types.is_numeric_dtype(column):
+        return pd.Series([], dtype=object)
+    typed = [isinstance(c, str) and c.strip().lower() not in _MISSING for c in column.tolist()]
+    text = column[np.array(typed, bool)].astype(object)
+    if _SPACING.search(whole := "".join(text.tolist())) or "\u2212" in whole:
+        return text.str.replace(_SPACING, "", regex=True).str.replace("\u2212", "-")
+    return text
+
+
+def _decimal_marks(text: pd.Series) -> set[str]:
+    def proves(mark: str, cell: str) -> bool:
+        return not _is_doubtful(cell) and bool(re.fullmatch(rf"[^{mark}]*[{mark}]\d+", cell))
+
+    return {mark for mark in ".," if any(proves(mark, c) for c in text.tolist() if mark in c)}
+
+
+def _may_be_grouped(text: pd.Series, table: pd.DataFrame) -> bool:
+    """Say whether points may separate thousands, in a column where no cell settles it.
+
+    Semicolons come from countries that write so. And three decimals would be given to 980 too.
+    """
+    cells = text.tolist()
+    bare = [cell for cell in cells if cell.isdigit() and cell != "0"]
+    padded = any(cell.endswith("0") for cell in cells if "." in cell)
+    in_hundreds = any(len(cell) == 3 for cell in bare)
+    return table.attrs.get("delimiter") == ";" or in_hundreds or bool(bare and padded)
+
+
+def _is_doubtful(cell: str) -> bool:
+    return bool(_THOUSANDS_OR_DECIMALS.fullmatch(cell))
+
+
+def _plain(cell: str) -> str:
+    """The last mark is the decimal one, unless it occurs twice.
+
+    >>> _plain("1.234,5"), _plain("1,234,567")
+    ('1234.5', '1234567')
+    """
+    if grouped := re.fullmatch(r"[+-]?\d{1,3}([.,])\d{3}(?:\1\d{3})+", cell):
+        return cell.replace(grouped[1], "")
+    return re.sub(r"[.,](?=\d{3}[.,])", "", cell).replace(",", ".")
+
+
+def is_missing(cell: Any) -> bool:
+    return bool(pd.isna(cell)) or str(cell).strip().lower() in _MISSING
+
+
+def refuse_cells(cells: pd.Series, problem: str) -> None:
+    if len(cells):
+        raise LabelError(
+            f"Row {cells.index[0]} has {cells.iloc[0]!r} under {cells.name!r}, {problem}."
+        )
