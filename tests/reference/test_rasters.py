@@ -140,13 +140,17 @@ def test_a_large_grid_is_lazy():
         ("nowhere.tif", {}, "Can't open"),
         (HEIGHTS, {}, "got ndarray"),
         (LIKE, {"aggregate": "p101"}, "aggregate="),
-        (LIKE, {"agregate": "max"}, "agregate= is unknown"),
         (LIKE, {"crs": "EPSG:0"}, "crs="),
     ],
 )
 def test_bad_references_name_the_fix(reference, keywords, message):
     with pytest.raises(XchmError, match=message):
         on_grid(reference, **keywords)
+
+
+def test_a_misspelt_option_is_refused_with_the_right_name():
+    with pytest.raises(TypeError, match=r"'agregate'.*'aggregate'"):
+        on_grid(LIKE, agregate="max")
 
 
 def test_a_truncated_file_is_not_taken_for_holes(tmp_path):

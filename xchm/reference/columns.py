@@ -63,19 +63,17 @@ def is_longitude(name: str) -> bool:
     return plain(name) in _LONLAT[0]
 
 
-def value_column(
-    names: Sequence[str], label_options: LabelOptions, gedi: Sequence[str] = ()
-) -> str:
+def value_column(names: Sequence[str], options: LabelOptions, gedi: Sequence[str] = ()) -> str:
     """Find the target's column by its name. ``gedi`` names the columns of GEDI's heights."""
     every = list(names)
-    if label_options.column is not None:
-        choices = [_matches(names, label_options.column)]
+    if options.column is not None:
+        choices = [_matches(names, options.column)]
     else:
-        if label_options.is_height:
+        if options.is_height:
             names = [n for n in names if not _OTHER_HEIGHTS.search(" ".join(_words(n)))]
-        target = plain(label_options.target)
+        target = plain(options.target)
         choices = [[name for name in names if plain(name) == target]]
-        if label_options.is_height:
+        if options.is_height:
             choices += [list(gedi), [name for name in names if plain(name) in _HEIGHTS]]
             alike = _HEIGHT_WORDS
         else:
@@ -84,9 +82,7 @@ def value_column(
         choices.append([name for name in names if plain(name) in _ANY_TARGET])
     found = next((choice for choice in choices if choice), [])
     if len(found) != 1:
-        wanted = (
-            repr(label_options.column) if label_options.column else f"the {label_options.target}"
-        )
+        wanted = repr(options.column) if options.column else f"the {options.target}"
         raise LabelError(
             f"Can't tell which column is {wanted}, among {found or every}. Name it with column=."
         )

@@ -15,12 +15,12 @@ from xchm.core.files import open_file, public_name
 from xchm.core.grid import Grid
 from xchm.core.remote import redact
 from xchm.errors import LabelError
-from xchm.reference.labels import LabelOptions
-from xchm.reference.points import Points, on_grid, pixel_positions
+from xchm.reference.labels import LabelOptions, Labels, has_format
+from xchm.reference.points import Points, on_grid, pixel_positions, point_labels
 from xchm.reference.quantities import UnitConverter
 from xchm.reference.spreadsheets import to_numbers
 
-DEFAULT_RH = 98
+_DEFAULT_RH = 98
 _FLAGS = ("l2a_quality_flag_rel3", "quality_flag")
 FILTERS = (*_FLAGS, "degrade_flag", "sensitivity", "beam", "solar_elevation")
 BEAMS = {f"BEAM{number:04b}" for number in (0, 1, 2, 3, 5, 6, 8, 11)}
@@ -43,7 +43,20 @@ _WORDS |= {beam.lower(): int(beam[4:], 2) for beam in BEAMS}
 _PROFILE = 101  # Heights in a shot, from RH0 to RH100.
 
 
-def read_granule(source: Any, label_options: LabelOptions, grid: Grid | None) -> Iterator[Points]:
+class GediSource:
+    """The label source for GEDI L2A granules."""
+
+    options = "rh", "sensitivity", "power_beams", "night"
+
+    def accepts(self, part: Any, options: LabelOptions) -> bool:
+        return has_format(part, (".h5", ".hdf5"), "h5py")
+
+    def read(self, parts: Sequence[Any], grid: Grid, options: LabelOptions) -> Labels:
+        beams = (beam for part in parts for beam in read_granule(part, options, grid))
+        return point_labels(beams, grid, options)
+
+
+def read_granule(source: Any, options: LabelOptions, grid: Grid) -> Iterator[Points]:
     """A beam at a time. Heights, most of the file, are read only over the grid."""
     try:
         import h5py
@@ -54,8 +67,8 @@ def read_granule(source: Any, label_options: LabelOptions, grid: Grid | None) ->
         ) from None
 
     path = getattr(source, "filename", source)
-    if not label_options.is_height:
-        raise LabelError(f"GEDI L2A holds heights, not {label_options.target}. Leave target= out.")
+    if not options.is_height:
+        raise LabelError(f"GEDI L2A holds heights, not {options.target}. Leave target= out.")
     try:
         opened = nullcontext(path) if Path(path).is_file() else open_file(path)
         with opened as file, h5py.File(file) as granule:
@@ -63,7 +76,7 @@ def read_granule(source: Any, label_options: LabelOptions, grid: Grid | None) ->
             if not beams:
                 raise KeyError("no BEAM group has rh")
             for beam in beams:
-                yield _read_beam(beam, label_options, grid)
+                yield _read_beam(beam, options, grid)
     except (OSError, KeyError) as error:
         raise LabelError(
             f"Can't read {public_name(path)} as GEDI L2A ({redact(error)}). Pass a whole GEDI02_A "
@@ -71,44 +84,44 @@ def read_granule(source: Any, label_options: LabelOptions, grid: Grid | None) ->
         ) from None
 
 
-def _read_beam(beam: Any, label_options: LabelOptions, grid: Grid | None) -> Points:
+def _read_beam(beam: Any, options: LabelOptions, grid: Grid) -> Points:
     from pyproj import CRS
 
     fields = {name: beam[name][:] for name in FILTERS if name in beam}
     if not fields.keys() & _FLAGS:
         raise KeyError("it has no quality flag")
     x, y, crs = beam["lon_lowestmode"][:], beam["lat_lowestmode"][:], CRS(4326)
-    good = good_shots(fields, label_options) & (np.abs(y) <= 90)
-    rh, heights = (
-        DEFAULT_RH if label_options.rh is None else int(label_options.rh),
-        np.full(len(x), np.nan),
-    )
-    if grid and len(
-        wanted := np.flatnonzero(good & on_grid(*pixel_positions(x, y, crs, grid), grid))
-    ):
+    good = good_shots(fields, options) & (np.abs(y) <= 90)
+    rh, heights = wanted_rh(options), np.full(len(x), np.nan)
+    wanted = np.flatnonzero(good & on_grid(*pixel_positions(x, y, crs, grid), grid))
+    if len(wanted):
         rows = slice(wanted[0], wanted[-1] + 1)
         heights[rows] = beam["rh"][rows, rh]
-    converter = UnitConverter.of("m", replace(label_options, units=None))
+    converter = UnitConverter.of("m", replace(options, units=None))
     return Points(x[good], y[good], heights[good], crs, converter, rh)
 
 
-def good_shots(fields: Mapping[str, np.ndarray], label_options: LabelOptions) -> Any:
+def wanted_rh(options: LabelOptions) -> int:
+    return _DEFAULT_RH if options.rh is None else int(options.rh)
+
+
+def good_shots(fields: Mapping[str, np.ndarray], options: LabelOptions) -> Any:
     """By whichever of `FILTERS` the shots have."""
     for keyword, field in ("power_beams", "beam"), ("night", "solar_elevation"):
-        if getattr(label_options, keyword) and field not in fields:
+        if getattr(options, keyword) and field not in fields:
             raise LabelError(f"{keyword}=True needs the shots' {field}, which the reference lacks.")
     good = next((fields[flag] == 1 for flag in _FLAGS if flag in fields), np.True_)
-    if "product_flag" in fields and not (label_options.is_height and fields.keys() & _FLAGS):
+    if "product_flag" in fields and not (options.is_height and fields.keys() & _FLAGS):
         good = good & (fields["product_flag"] == 1)
     good = good & (fields.get("degrade_flag", 0) == 0)
     sensitivity = fields.get("sensitivity", 1)
-    good = good & (sensitivity >= label_options.sensitivity) & (sensitivity <= 1)
-    if label_options.power_beams:
+    good = good & (sensitivity >= options.sensitivity) & (sensitivity <= 1)
+    if options.power_beams:
         good = good & (fields["beam"] >= _FIRST_POWER_BEAM)
-    return good & (fields["solar_elevation"] < 0) if label_options.night else good
+    return good & (fields["solar_elevation"] < 0) if options.night else good
 
 
-def good_rows(table: pd.DataFrame, label_options: LabelOptions, has_rh: bool) -> Any:
+def good_rows(table: pd.DataFrame, options: LabelOptions, has_rh: bool) -> Any:
     """Filter a table's shots. Other tables may have a column of quality too, and are left whole."""
     keys = {name: _key(name) for name in table.columns}
     found = {
@@ -122,12 +135,10 @@ def good_rows(table: pd.DataFrame, label_options: LabelOptions, has_rh: bool) ->
         has_rh or numbered or ({"degrade_flag", "sensitivity"} & found.keys() and len(found) > 1)
     ):
         return np.True_
-    if not label_options.power_beams:
+    if not options.power_beams:
         found.pop("beam", None)
     cells = table[list(found.values())].apply(_spelled_as_numbers)
-    good = good_shots(
-        dict(zip(found, to_numbers(cells, found.values()), strict=True)), label_options
-    )
+    good = good_shots(dict(zip(found, to_numbers(cells, found.values()), strict=True)), options)
     if found:
         names = ", ".join(found.values())
         notice(

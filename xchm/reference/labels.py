@@ -1,7 +1,7 @@
 """A reference on a grid, and the options that say how it becomes labels."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields, replace
 from itertools import product
@@ -11,12 +11,14 @@ from typing import Any
 import numpy as np
 
 from xchm.core.display import notice
+from xchm.core.files import suffix_of
 from xchm.core.grid import Bounds, Grid
 from xchm.core.validation import check_target_name, is_height
 from xchm.core.windows import Window, window_shape
 from xchm.errors import LabelError, list_some
 
 _RANGES = {"ceiling": (-1e30, 1e30), "cell": (0.1, 100), "sensitivity": (0, 1), "slack": (0, 50)}
+_FOR_ALL_SOURCES = "target", "units", "aggregate", "ceiling", "slack", "as_stated"
 
 SIDE = 256  # Of the tiles that labels are found in.
 LEAST_COVER = 0.5
@@ -75,6 +77,10 @@ class LabelOptions:
         names = (option.name for option in fields(cls))
         return {name: arguments[name] for name in names if arguments.get(name) is not None}
 
+    def restricted_to(self, names: Collection[str]) -> LabelOptions:
+        """Keep these options and those that apply to all sources, and reset the others."""
+        return LabelOptions(**{name: getattr(self, name) for name in (*_FOR_ALL_SOURCES, *names)})
+
     def for_target_in(self, units: str | None) -> LabelOptions:
         """Read for a model or a map that exists. Its canopy_height may be in centimetres."""
         return replace(self, as_stated=units != "m")
@@ -122,6 +128,13 @@ class Labels:
             values[values > self.ceiling] = np.nan
         return values
 
+    def read_all(self) -> np.ndarray:
+        """Read the labels of the whole grid."""
+        values = np.full(self.grid.shape, np.nan, np.float32)
+        for window, part in self.tiles():
+            values[window] = part
+        return values
+
     def tiles(self) -> Iterator[tuple[Window, np.ndarray]]:
         """Those that hold a label; there is at least one."""
         from dask.system import CPU_COUNT
@@ -140,6 +153,13 @@ class Labels:
                 "The reference is missing (NaN or nodata) wherever it overlaps the cube. Check its "
                 "nodata value, any mask and ceiling=, or pass a reference with values in this area."
             )
+
+
+def has_format(part: Any, suffixes: Collection[str], library: str) -> bool:
+    """Say whether this is a path with one of the suffixes, or an object of the library."""
+    if isinstance(part, str):
+        return suffix_of(part) in suffixes
+    return type(part).__module__.partition(".")[0] == library
 
 
 def tile_at(place: Place, grid: Grid, side: int = SIDE) -> Window:

@@ -33,14 +33,12 @@ _VERTICAL_CRS_KEY, _VERTICAL_UNITS_KEY = 4096, 4099
 _UNIT_CODES = {9001: "m", 9002: "ft", 9003: "US survey foot"}
 
 
-def open_point_clouds(sources: Sequence[Any], label_options: LabelOptions) -> list[PointCloud]:
+def open_point_clouds(sources: Sequence[Any], options: LabelOptions) -> list[PointCloud]:
     """A tile whose CRS record is absent or damaged takes the CRS of the tiles around it."""
-    if not label_options.is_height:
-        raise LabelError(
-            f"A point cloud gives heights, not {label_options.target}. Leave target= out."
-        )
+    if not options.is_height:
+        raise LabelError(f"A point cloud gives heights, not {options.target}. Leave target= out.")
     headers = [_header(source) for source in sources]
-    stated = [label_options.crs_or(None) or _stated_crs(header) for header in headers]
+    stated = [options.crs_or(None) or _stated_crs(header) for header in headers]
     known = [i for i, crs in enumerate(stated) if crs]
     unknown = [i for i, crs in enumerate(stated) if not crs and headers[i].point_count]
     names = list_some(_name(sources[i]) for i in unknown)
@@ -57,7 +55,7 @@ def open_point_clouds(sources: Sequence[Any], label_options: LabelOptions) -> li
     keyed = {_keyed_units(headers[i]) for i in known}
     shared_units = keyed.pop() if len(keyed) == 1 else None
     return [
-        _cloud(source, header, crs, _keyed_units(header) or shared_units, label_options)
+        _cloud(source, header, crs, _keyed_units(header) or shared_units, options)
         for source, header, crs in zip(sources, headers, stated, strict=True)
     ]
 
@@ -116,14 +114,14 @@ def _in_local_classes(x: np.ndarray, y: np.ndarray, kind: np.ndarray) -> np.ndar
 
 
 def _cloud(
-    source: Any, header: Any, crs: Any, keyed: str | None, label_options: LabelOptions
+    source: Any, header: Any, crs: Any, keyed: str | None, options: LabelOptions
 ) -> PointCloud:
     declared = vertical_units(crs) or keyed
     if declared is None and crs and crs.is_projected and not metres_only(crs):
-        declared = None if label_options.units else crs.axis_info[0].unit_name
+        declared = None if options.units else crs.axis_info[0].unit_name
     bounds = (*header.mins[:2].tolist(), *header.maxs[:2].tolist())
     return PointCloud(
-        source, crs, bounds, header.point_count, UnitConverter.of(declared, label_options).factor
+        source, crs, bounds, header.point_count, UnitConverter.of(declared, options).factor
     )
 
 

@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -25,12 +26,13 @@ from xchm.reference.labels import (
     Labels,
     Place,
     block_quantile,
+    has_format,
     no_overlap,
     note_outside,
     places_in,
     tile_at,
 )
-from xchm.reference.las import BUILT, GROUND, PointCloud, Returns
+from xchm.reference.las import BUILT, GROUND, PointCloud, Returns, open_point_clouds
 from xchm.reference.points import SparseLabels, pixel_positions
 from xchm.reference.quantities import UnitConverter, metres_only
 
@@ -47,7 +49,22 @@ _MOST_COMPANIONS = 2  # A bird may give two or three returns.
 _LOWEST_ISOLATED = 2.0
 
 
-def lidar_labels(clouds: Sequence[PointCloud], grid: Grid, label_options: LabelOptions) -> Labels:
+class LidarSource:
+    """The label source for LAS and LAZ point clouds."""
+
+    options = "crs", "cell"
+
+    def accepts(self, part: Any, options: LabelOptions) -> bool:
+        return has_format(part, (".las", ".laz"), "laspy")
+
+    def read(self, parts: Sequence[Any], grid: Grid, options: LabelOptions) -> Labels:
+        return lidar_labels(open_point_clouds(parts, options), grid, options)
+
+    def extents(self, parts: Sequence[Any], options: LabelOptions) -> list[PointCloud]:
+        return open_point_clouds(parts, options)
+
+
+def lidar_labels(clouds: Sequence[PointCloud], grid: Grid, options: LabelOptions) -> Labels:
     from dask.system import CPU_COUNT
 
     if not metres_only(grid.crs):
@@ -58,10 +75,10 @@ def lidar_labels(clouds: Sequence[PointCloud], grid: Grid, label_options: LabelO
         raise no_overlap(clouds[0].bounds, clouds[0].crs or grid.crs, grid, hint)
     _report_outside([cloud for cloud in clouds if cloud not in windows], list(windows))
     natural_cell = _cell_for(list(windows), grid)
-    cell, radius = label_options.cell or natural_cell, max(_ISOLATION, 3 * natural_cell)
+    cell, radius = options.cell or natural_cell, max(_ISOLATION, 3 * natural_cell)
     side = max(round(_TILE_METRES / grid.pixel_width), 1)
     last_reader = {place: cloud for cloud, w in windows.items() for place in places_in([w], side)}
-    converter, pixels, counts = UnitConverter("m", 1.0, label_options), [], Counter[str]()
+    converter, pixels, counts = UnitConverter("m", 1.0, options), [], Counter[str]()
     total = sum(cloud.count for cloud in windows)
     with (
         temporary_folder("points") as folder,
@@ -84,7 +101,7 @@ def lidar_labels(clouds: Sequence[PointCloud], grid: Grid, label_options: LabelO
             heights = converter(heights)
             heights[lone := isolated(points, heights, radius)] = np.nan
             tally["isolated"] = int(own[lone].sum())
-            return tally, _pixels(points, heights, window, grid, cell, label_options)
+            return tally, _pixels(points, heights, window, grid, cell, options)
 
         for cloud in windows:
             for returns in cloud.chunks():
@@ -288,14 +305,14 @@ def _pixels(
     window: Window,
     grid: Grid,
     cell: float,
-    label_options: LabelOptions,
+    options: LabelOptions,
 ) -> tuple[np.ndarray, ...]:
     """The labelled rows, columns and values."""
     factor = max(round(grid.pixel_width / cell), 1)
     rows, columns = window_shape(window)
     size = grid.pixel_height / factor, grid.pixel_width / factor
     fine = highest(points, heights, size, (rows * factor, columns * factor))
-    values = block_quantile(fine, factor, label_options.quantile)
+    values = block_quantile(fine, factor, options.quantile)
     down, across = np.nonzero(np.isfinite(values))
     return down + window[0].start, across + window[1].start, values[down, across]
 

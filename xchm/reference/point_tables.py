@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,8 +17,8 @@ from xchm.core.remote import redact
 from xchm.errors import LabelError, list_some, warn
 from xchm.reference import columns, gedi
 from xchm.reference.columns import decimal_degrees, is_unit, split_units
-from xchm.reference.labels import LabelOptions
-from xchm.reference.points import Points
+from xchm.reference.labels import LabelOptions, Labels
+from xchm.reference.points import Points, point_labels
 from xchm.reference.quantities import TALLEST_TREE, UnitConverter, metres_in
 from xchm.reference.spreadsheets import (
     SHEETS,
@@ -39,19 +39,38 @@ _WIDEST_COUNTRY = 12  # In zones.
 type Measured = tuple[np.ndarray, str | None]  # Numbers, and their units if the table says.
 
 
-def read_points(source: Any, label_options: LabelOptions, grid: Grid | None) -> Iterator[Points]:
-    survey = PointTable.open(source, label_options)
-    wanted = gedi.DEFAULT_RH if label_options.rh is None else int(label_options.rh)
+class TableSource:
+    """The label source for tables and vector files of points, which may be GEDI shots."""
+
+    options = "crs", "column", "layer", *gedi.GediSource.options
+
+    def accepts(self, part: Any, options: LabelOptions) -> bool:
+        if isinstance(part, str):
+            return suffix_of(part) in (*SHEETS, *TEXTS, *VECTORS, ".zip")
+        return isinstance(part, pd.DataFrame)
+
+    def read(self, parts: Sequence[Any], grid: Grid, options: LabelOptions) -> Labels:
+        found = (points for part in parts for points in read_points(part, options, grid))
+        return point_labels(found, grid, options)
+
+    def extents(self, parts: Sequence[Any], options: LabelOptions) -> list[Points]:
+        found = (points for part in parts for points in read_points(part, options, None))
+        return [points for points in found if len(points.x)]
+
+
+def read_points(source: Any, options: LabelOptions, grid: Grid | None) -> Iterator[Points]:
+    survey = PointTable.open(source, options)
+    wanted = gedi.wanted_rh(options)
     survey = replace(survey, table=gedi.with_profile_height(survey.table, wanted))
     heights = gedi.percentiles(survey.others)
     choices = [name for name, rh in heights.items() if rh == wanted] or list(heights)
-    name = columns.value_column(survey.others, label_options, choices)
-    if (rh := heights.get(name)) is not None and label_options.rh not in (None, rh):
-        raise LabelError(f"rh{label_options.rh} is wanted, and the table has {name}. Pass its rh=.")
-    x, y, values, converter = survey.points(name, label_options)
+    name = columns.value_column(survey.others, options, choices)
+    if (rh := heights.get(name)) is not None and options.rh not in (None, rh):
+        raise LabelError(f"rh{options.rh} is wanted, and the table has {name}. Pass its rh=.")
+    x, y, values, converter = survey.points(name, options)
     if empty := int((np.isfinite(x + y) & ~np.isfinite(values)).sum()):
         notice(f"{empty:,} of {len(values):,} rows have no value under {name!r}, and are not used.")
-    good = gedi.good_rows(survey.table, label_options, rh is not None)
+    good = gedi.good_rows(survey.table, options, rh is not None)
     values = np.where(good, values, np.nan)
     if rh is None:
         values = converter.without_codes(values)
@@ -74,13 +93,13 @@ class PointTable:
     crs: Any
 
     @classmethod
-    def open(cls, source: Any, label_options: LabelOptions) -> PointTable:
-        table = source if isinstance(source, pd.DataFrame) else _open(source, label_options.layer)
+    def open(cls, source: Any, options: LabelOptions) -> PointTable:
+        table = source if isinstance(source, pd.DataFrame) else _open(source, options.layer)
         if not len(table):
             raise LabelError("The reference's table has no rows. Check the file or the selection.")
         table = table if table.index.is_unique else table.reset_index(drop=True)
         shapes = getattr(table, "active_geometry_name", None)
-        crs = label_options.crs_or(table.crs if shapes else None)
+        crs = options.crs_or(table.crs if shapes else None)
         facts, table = table.attrs, pd.DataFrame(table).rename(columns=str)
         table.attrs = dict(facts)
         names, projected = list(table.columns), bool(crs and crs.is_projected)
@@ -104,12 +123,12 @@ class PointTable:
         return self.table[[column]].iloc[:, 0] if column else None
 
     def points(
-        self, name: str, label_options: LabelOptions
+        self, name: str, options: LabelOptions
     ) -> tuple[Any, Any, np.ndarray, UnitConverter]:
         """Give x, y, the column's numbers, and what converts those."""
         import shapely
 
-        place, [(values, units)] = self._read({name: label_options})
+        place, [(values, units)] = self._read({name: options})
         if len(place) == 1:
             if (several := shapely.get_num_coordinates(place[0]) > 1).any():
                 raise LabelError(
@@ -119,10 +138,8 @@ class PointTable:
                 )
             place = list(shapely.bounds(place[0]).T[:2])
         x, y = place
-        converter = UnitConverter.of(units, label_options, self.crs)
-        if label_options.is_height and not (
-            units or label_options.units or gedi.percentiles([name])
-        ):
+        converter = UnitConverter.of(units, options, self.crs)
+        if options.is_height and not (units or options.units or gedi.percentiles([name])):
             self._refuse_feet(name, converter.without_codes(values, quiet=True))
         return x, y, values, converter
 
@@ -150,9 +167,9 @@ class PointTable:
         for name in wanted:
             cells[name], units[name] = split_units(cells[name])
         small = axes * columns.is_longitude(self.position[0])
-        for name, label_options in wanted.items():
-            stated = label_options.units or columns.units_of(name) or "m"
-            small += [name] * (label_options.is_height and (metres_in(stated) or 0) > 0.05)
+        for name, options in wanted.items():
+            stated = options.units or columns.units_of(name) or "m"
+            small += [name] * (options.is_height and (metres_in(stated) or 0) > 0.05)
         numbers = to_numbers(cells, small)
         place = numbers[:2] if axes else [_parse(self.table[self.position[0]])]
         return place, [
@@ -161,7 +178,7 @@ class PointTable:
         ]
 
     def _in_one_unit(
-        self, name: str, values: np.ndarray, typed: pd.Series, label_options: LabelOptions
+        self, name: str, values: np.ndarray, typed: pd.Series, options: LabelOptions
     ) -> Measured:
         """A cell's own units come first, then its row's, then the header's."""
         header = columns.stated_units(name, self.others)
@@ -172,7 +189,7 @@ class PointTable:
             is_length = all(metres_in(unit) for unit in listed.unique())
             if (
                 is_length
-                if label_options.is_height
+                if options.is_height
                 else not is_length and all(map(is_unit, listed.unique()))
             ):
                 typed = typed.combine_first(listed)
@@ -180,7 +197,7 @@ class PointTable:
             return values, header
         units, known = typed.reindex(self.table.index), np.isfinite(values)
         distinct = typed.unique().tolist()
-        fallback = header or label_options.units
+        fallback = header or options.units
         in_metres = all(metres_in(unit) == 1 for unit in distinct)
         if fallback is None and (in_metres or (len(distinct) == 1 and not metres_in(distinct[0]))):
             fallback = distinct[0]
@@ -188,7 +205,7 @@ class PointTable:
         cells = self.table[name]
         refuse_cells(cells[known & units.isna()], "without the units that others have. Add them")
         sizes = units.map({unit: metres_in(unit) for unit in units.dropna().unique()}).astype(float)
-        if units[known].nunique() <= 1 and not (label_options.is_height and sizes.notna().any()):
+        if units[known].nunique() <= 1 and not (options.is_height and sizes.notna().any()):
             return values, distinct[0]
         refuse_cells(cells[known & sizes.isna()], "in other units than the rest. Convert it")
         # units= may still name the cells that had none, so the result is given in those units.

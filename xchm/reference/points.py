@@ -33,7 +33,7 @@ class Points:
         return self.x.min(), self.y.min(), self.x.max(), self.y.max()
 
 
-def point_labels(parts: Iterable[Points], grid: Grid, label_options: LabelOptions) -> Labels:
+def point_labels(parts: Iterable[Points], grid: Grid, options: LabelOptions) -> Labels:
     found, kinds, last, total, outside = [], set(), None, 0, 0
     for points in parts:
         if len(points.x):
@@ -56,9 +56,7 @@ def point_labels(parts: Iterable[Points], grid: Grid, label_options: LabelOption
     if impossible := total - outside - sum(map(len, found)):
         warn(f"{impossible:,} of {total:,} points have impossible values, and are left out.")
     groups = pd.concat(found).groupby(level=[0, 1])
-    pixels = (
-        groups.mean() if label_options.quantile is None else groups.quantile(label_options.quantile)
-    )
+    pixels = groups.mean() if options.quantile is None else groups.quantile(options.quantile)
     rows, columns = (pixels.index.get_level_values(level).to_numpy() for level in (0, 1))
     source, rh = SparseLabels(rows, columns, pixels.to_numpy()), next(iter(metrics), None)
     units = common_units(units for units, _ in kinds)

@@ -35,18 +35,16 @@ class UnitConverter:
 
     units: str | None
     factor: float
-    label_options: LabelOptions
+    options: LabelOptions
     _reported: set[float] = field(default_factory=set, compare=False)
 
     @classmethod
-    def of(
-        cls, declared: str | None, label_options: LabelOptions, crs: Any = None
-    ) -> UnitConverter:
+    def of(cls, declared: str | None, options: LabelOptions, crs: Any = None) -> UnitConverter:
         """``units=``, else what the reference declares, else metres. Heights become metres."""
-        if not label_options.is_height:
-            return cls(label_options.units or declared, 1.0, label_options)
-        asks_for_metres = metres_in(label_options.units) == 1 and metres_in(declared)
-        stated = declared if asks_for_metres else label_options.units or declared
+        if not options.is_height:
+            return cls(options.units or declared, 1.0, options)
+        asks_for_metres = metres_in(options.units) == 1 and metres_in(declared)
+        stated = declared if asks_for_metres else options.units or declared
         if stated is None and crs and crs.is_projected and not metres_only(crs):
             raise LabelError(
                 f"The reference's CRS counts in {crs.axis_info[0].unit_name}, and it doesn't say "
@@ -57,22 +55,22 @@ class UnitConverter:
                 f"Heights can't be in {stated!r}. Pass units='m', 'cm' or 'ft', or name another "
                 "quantity with target=."
             )
-        return cls("m", factor, label_options)
+        return cls("m", factor, options)
 
     def without_codes(self, raw: np.ndarray, quiet: bool = False) -> np.ndarray:
         """Put NaN in place of the numbers that stand for water, snow or no data, and say so."""
-        if self.label_options.target == COVARIATE:
+        if self.options.target == COVARIATE:
             return raw
         raw = measured(raw)
-        if self.label_options.is_height:
+        if self.options.is_height:
             codes = _height_codes(raw, self.factor)
         else:
-            codes = _missing_codes(raw, bool(_NEVER_NEGATIVE.search(self.label_options.target)))
+            codes = _missing_codes(raw, bool(_NEVER_NEGATIVE.search(self.options.target)))
         if not (quiet or self._reported.issuperset(codes)):
             self._reported.update(codes)
             warn(
                 f"The reference holds {', '.join(f'{code:g}' for code in codes)}, which can't be "
-                f"its {self.label_options.target}. xchm takes that for a code, "
+                f"its {self.options.target}. xchm takes that for a code, "
                 "as for water, snow or no "
                 "data, and gives no label there."
             )
@@ -81,10 +79,10 @@ class UnitConverter:
     def __call__(self, raw: np.ndarray) -> np.ndarray:
         """NaN for nodata and the odd impossible height. Many of those are refused."""
         values = (measured(raw) * self.factor).astype(np.float32)
-        if not self.label_options.is_height:
+        if not self.options.is_height:
             return values
         impossible = (values < _LOWEST_CANOPY) | (values > TALLEST_TREE)
-        share = _STRAY_SHARE if self.label_options.ceiling is None else 0.25
+        share = _STRAY_SHARE if self.options.ceiling is None else 0.25
         known = np.count_nonzero(np.isfinite(values))
         if np.count_nonzero(impossible) > max(share * known, min(_STRAY_COUNT, known / 2)):
             raise LabelError(

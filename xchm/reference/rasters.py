@@ -3,8 +3,10 @@
 import atexit
 import gc
 import os
+import re
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import product
@@ -13,7 +15,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from xchm.core.files import public_name, suffix_of, user_path
+from xchm.core.files import open_file, public_name, suffix_of, user_path
 from xchm.core.georeference import north_up
 from xchm.core.grid import Bounds, Grid
 from xchm.core.raster_files import FileMask, file_mask, rotated_transform, unrotate
@@ -24,17 +26,56 @@ from xchm.reference.labels import (
     LabelOptions,
     Labels,
     block_quantile,
+    has_format,
     no_overlap,
     note_outside,
     places_in,
 )
 from xchm.reference.quantities import UnitConverter, common_units, vertical_units
+from xchm.reference.spreadsheets import TEXTS
 
+_SUFFIXES = ".tif", ".tiff", ".img", ".asc", ".jp2", ".nc", ".zarr", ".xyz"
+# The first line of an ASCII grid, or of gridded XYZ without a header.
+_GRID_TEXT = re.compile(rb"(?i)\s*(ncols\s|(-?\d+(\.\d*)?[ \t,;]+){2}-?\d+(\.\d*)?\s*\n)")
 _NODATA = "_FillValue", "nodata", "missing_value"
-
 _SOURCE_SIDE = 2048  # About how much of the reference is in memory at a time.
 
 Extent = tuple[int, int, int, int]  # Top, bottom, left and right.
+
+
+class RasterSource:
+    """The label source for a raster, or the tiles of one."""
+
+    options = "crs", "layer"
+
+    def accepts(self, part: Any, options: LabelOptions) -> bool:
+        if isinstance(part, str) and _holds_raster(part, options.layer):
+            return True
+        is_xarray = isinstance(part, xr.DataArray | xr.Dataset)
+        return is_xarray or has_format(part, _SUFFIXES, "rasterio")
+
+    def read(self, parts: Sequence[Any], grid: Grid, options: LabelOptions) -> Labels:
+        return raster_labels([open_raster(part, options, grid) for part in parts], grid, options)
+
+    def extents(self, parts: Sequence[Any], options: LabelOptions) -> list[Grid]:
+        return [open_raster(part, options, None).grid for part in parts]
+
+
+def _holds_raster(name: str, layer: str | None) -> bool:
+    """Look into a text file or a GeoPackage, which may hold either a raster or points."""
+    if suffix_of(name) in TEXTS:
+        with suppress(OSError), open_file(name) as file:
+            return bool(_GRID_TEXT.match(file.read(200)))
+    elif suffix_of(name) == ".gpkg" and (tables := raster_tables(name)):
+        import pyogrio
+        from pyogrio.errors import DataSourceError
+
+        with suppress(DataSourceError):
+            layers = dict(pyogrio.list_layers(name).tolist())
+            has_points = any("Point" in str(kind) for kind in layers.values())
+            return layer not in layers and (layer in tables or not has_points)
+        return True
+    return False
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,10 +122,10 @@ def _decode(raster: xr.DataArray, name: str, window: Window) -> np.ndarray:
     return values * attrs.get("scale_factor", 1) + attrs.get("add_offset", 0)
 
 
-def open_raster(source: Any, label_options: LabelOptions, grid: Grid | None) -> ReferenceRaster:
+def open_raster(source: Any, options: LabelOptions, grid: Grid | None) -> ReferenceRaster:
     is_open = isinstance(source, xr.DataArray | xr.Dataset)
     name = "the reference" if is_open else public_name(source)
-    raster = source if is_open else _open_file(source, label_options.layer)
+    raster = source if is_open else _open_file(source, options.layer)
     if isinstance(raster, xr.Dataset):
         raster = raster.set_coords([name for name in raster if not raster[name].ndim])
         if len(raster) != 1:
@@ -99,7 +140,7 @@ def open_raster(source: Any, label_options: LabelOptions, grid: Grid | None) -> 
     mask = file_mask(raster, own)
     if mask and mask.alpha and raster.sizes.get("band") == 2:
         raster = raster.isel(band=0)
-    raster, crs = _one_layer(raster, name), label_options.crs_or(own.crs)
+    raster, crs = _one_layer(raster, name), options.crs_or(own.crs)
     if crs is None:
         if not (grid and np.array_equal(own.x, grid.x) and np.array_equal(own.y, grid.y)):
             raise LabelError(f"There is no CRS in {name}. Pass it, as crs='EPSG:2154'.")
@@ -118,16 +159,16 @@ def _open_file(source: Any, layer: str | None) -> xr.DataArray | xr.Dataset:
 
     _collect_at_exit()
     path = user_path(source) if isinstance(source, str | os.PathLike) else source
-    options: dict[str, Any] = {"mask_and_scale": True, "cache": False}
+    opening: dict[str, Any] = {"mask_and_scale": True, "cache": False}
     suffix = suffix_of(path) if isinstance(path, str) else ""
     if suffix == ".gpkg" and len(tables := raster_tables(path)) > 1:
         if layer not in tables:
             raise LabelError(f"{public_name(path)} holds {tables}. Pick one with layer=.")
-        options["table"] = layer
+        opening["table"] = layer
     try:
         if suffix in (".nc", ".zarr"):
             return xr.open_dataset(path, cache=False)  # GDAL misses the axes of many of these.
-        raster = rioxarray.open_rasterio(path, parse_coordinates=False, **options)
+        raster = rioxarray.open_rasterio(path, parse_coordinates=False, **opening)
     except OSError, RasterioError:
         advice = "Check that it exists and that GDAL can read it."
         if suffix in (".xyz", ".txt", ".csv"):
@@ -183,7 +224,7 @@ def _turned(raster: xr.DataArray, transform: Any, name: str) -> xr.DataArray:
 def raster_labels(
     rasters: Sequence[ReferenceRaster],
     grid: Grid,
-    label_options: LabelOptions,
+    options: LabelOptions,
     nearest: bool = False,
 ) -> Labels:
     """``nearest`` takes the value at each pixel's centre, in place of an aggregate."""
@@ -196,14 +237,14 @@ def raster_labels(
     declared = {raster.units for raster in rasters} - {None}
     shared = declared.pop() if len(declared) == 1 else None
     gauges = {
-        raster: UnitConverter.of(raster.units or shared, label_options, raster.grid.crs)
+        raster: UnitConverter.of(raster.units or shared, options, raster.grid.crs)
         for raster in windows
     }
     mosaics: list[_Mosaic] = []
     for raster, converter in gauges.items():
         _place(raster, converter, mosaics)
     units = common_units(converter.units for converter in gauges.values())
-    source = partial(_read, mosaics, grid, label_options.quantile, nearest)
+    source = partial(_read, mosaics, grid, options.quantile, nearest)
     return Labels(grid, places_in(windows.values()), source, units)
 
 
