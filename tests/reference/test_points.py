@@ -1,3 +1,5 @@
+"""Labels from points: vector files, spreadsheets and GEDI granules."""
+
 import geopandas as gpd
 import h5py
 import numpy as np

@@ -1,3 +1,5 @@
+"""Labels from rasters in any CRS and resolution."""
+
 import numpy as np
 import pytest
 import rasterio

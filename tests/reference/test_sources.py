@@ -10,6 +10,7 @@ import xarray as xr
 
 import xchm
 from tests.helpers import QUICK, raster
+from tests.reference.test_lidar import point_cloud
 from xchm import LabelError, XchmError
 from xchm.reference import sources
 from xchm.reference.labels import LabelOptions
@@ -118,3 +119,11 @@ def test_rasterize_shows_every_option_with_its_default():
     expected = {field.name: field.default for field in fields(LabelOptions)}
     del expected["as_stated"]
     assert inspect.getfullargspec(xchm.rasterize).kwonlydefaults == expected
+
+
+def test_rasters_point_clouds_and_tables_tell_their_extent():
+    west, south, east, north = LIKE.rio.transform_bounds(4326)
+    corners = pd.DataFrame({"lon": [west, east], "lat": [south, north], "height": 9})
+    for reference in LIKE, point_cloud(), corners:  # The point cloud stops 20 m short in the south.
+        found = sources.lonlat_bounds(reference, LabelOptions())
+        np.testing.assert_allclose(found, [west, south, east, north], atol=2e-4, rtol=0)

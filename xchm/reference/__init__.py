@@ -1,1 +1,1 @@
-"""Labels onto a cube's grid."""
+"""Read reference data, such as LiDAR and field plots, and turn it into labels on a grid."""

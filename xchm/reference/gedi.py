@@ -1,4 +1,4 @@
-"""Shots from GEDI L2A granules, releases 1 to 3, and from the tables that other tools export."""
+"""Read and filter GEDI shots, from L2A granules (releases 1 to 3) or from exported tables."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,8 +22,8 @@ from xchm.reference.spreadsheets import to_numbers
 
 _DEFAULT_RH = 98
 _FLAGS = ("l2a_quality_flag_rel3", "quality_flag")
-FILTERS = (*_FLAGS, "degrade_flag", "sensitivity", "beam", "solar_elevation")
-BEAMS = {f"BEAM{number:04b}" for number in (0, 1, 2, 3, 5, 6, 8, 11)}
+_FILTERS = (*_FLAGS, "degrade_flag", "sensitivity", "beam", "solar_elevation")
+_BEAMS = {f"BEAM{number:04b}" for number in (0, 1, 2, 3, 5, 6, 8, 11)}
 _FIRST_POWER_BEAM = 0b0101
 # Exporters add prefixes, and shapefiles cut names to ten letters. R drops vowels instead.
 _FLAG = r"(f|fl|fla|flag)?"
@@ -37,10 +37,10 @@ _ALIASES = {
     "solar_elevation": r"solarelev(ation)?|slrlvt",
 }
 _SHOT_NUMBER = r"shot(num|numbe|number|id)|shtnmb"
-_WORDS = {"true": 1, "t": 1, "yes": 1, "false": 0, "f": 0, "no": 0}
-_WORDS |= {"coverage": 0, "full": _FIRST_POWER_BEAM, "power": _FIRST_POWER_BEAM}
-_WORDS |= {beam.lower(): int(beam[4:], 2) for beam in BEAMS}
-_PROFILE = 101  # Heights in a shot, from RH0 to RH100.
+_NUMBER_OF_WORD = {"true": 1, "t": 1, "yes": 1, "false": 0, "f": 0, "no": 0}
+_NUMBER_OF_WORD |= {"coverage": 0, "full": _FIRST_POWER_BEAM, "power": _FIRST_POWER_BEAM}
+_NUMBER_OF_WORD |= {beam.lower(): int(beam[4:], 2) for beam in _BEAMS}
+_PROFILE_LENGTH = 101  # A shot has this many heights, from RH0 to RH100.
 
 
 class GediSource:
@@ -57,7 +57,7 @@ class GediSource:
 
 
 def read_granule(source: Any, options: LabelOptions, grid: Grid) -> Iterator[Points]:
-    """A beam at a time. Heights, most of the file, are read only over the grid."""
+    """Yield each beam's good shots. Heights fill most of the file, so only the grid's are read."""
     try:
         import h5py
     except ImportError:
@@ -72,7 +72,7 @@ def read_granule(source: Any, options: LabelOptions, grid: Grid) -> Iterator[Poi
     try:
         opened = nullcontext(path) if Path(path).is_file() else open_file(path)
         with opened as file, h5py.File(file) as granule:
-            beams = [beam for name, beam in granule.items() if name in BEAMS and "rh" in beam]
+            beams = [beam for name, beam in granule.items() if name in _BEAMS and "rh" in beam]
             if not beams:
                 raise KeyError("no BEAM group has rh")
             for beam in beams:
@@ -87,7 +87,7 @@ def read_granule(source: Any, options: LabelOptions, grid: Grid) -> Iterator[Poi
 def _read_beam(beam: Any, options: LabelOptions, grid: Grid) -> Points:
     from pyproj import CRS
 
-    fields = {name: beam[name][:] for name in FILTERS if name in beam}
+    fields = {name: beam[name][:] for name in _FILTERS if name in beam}
     if not fields.keys() & _FLAGS:
         raise KeyError("it has no quality flag")
     x, y, crs = beam["lon_lowestmode"][:], beam["lat_lowestmode"][:], CRS(4326)
@@ -106,7 +106,7 @@ def wanted_rh(options: LabelOptions) -> int:
 
 
 def good_shots(fields: Mapping[str, np.ndarray], options: LabelOptions) -> Any:
-    """By whichever of `FILTERS` the shots have."""
+    """Mark the shots that pass the quality filters, using whichever fields the shots have."""
     for keyword, field in ("power_beams", "beam"), ("night", "solar_elevation"):
         if getattr(options, keyword) and field not in fields:
             raise LabelError(f"{keyword}=True needs the shots' {field}, which the reference lacks.")
@@ -122,48 +122,46 @@ def good_shots(fields: Mapping[str, np.ndarray], options: LabelOptions) -> Any:
 
 
 def good_rows(table: pd.DataFrame, options: LabelOptions, has_rh: bool) -> Any:
-    """Filter a table's shots. Other tables may have a column of quality too, and are left whole."""
-    keys = {name: _key(name) for name in table.columns}
+    """Mark a table's good shots. A table that is not GEDI's is kept whole, whatever its columns."""
+    bare_names = {name: _bare_name(name) for name in table.columns}
     found = {
         field: name
         for field, alias in _ALIASES.items()
-        for name in reversed(keys)
-        if re.fullmatch(alias, keys[name])
+        for name in reversed(bare_names)
+        if re.fullmatch(alias, bare_names[name])
     }
-    numbered = any(re.fullmatch(_SHOT_NUMBER, key) for key in keys.values())
-    if not (
-        has_rh or numbered or ({"degrade_flag", "sensitivity"} & found.keys() and len(found) > 1)
-    ):
+    numbered = any(re.fullmatch(_SHOT_NUMBER, key) for key in bare_names.values())
+    has_filters = {"degrade_flag", "sensitivity"} & found.keys() and len(found) > 1
+    if not (has_rh or numbered or has_filters):
         return np.True_
     if not options.power_beams:
         found.pop("beam", None)
     cells = table[list(found.values())].apply(_spelled_as_numbers)
     good = good_shots(dict(zip(found, to_numbers(cells, found.values()), strict=True)), options)
     if found:
-        names = ", ".join(found.values())
-        notice(
-            f"{np.count_nonzero(good):,} of {len(table):,} GEDI shots pass the filters: {names}."
-        )
+        passed, names = np.count_nonzero(good), ", ".join(found.values())
+        notice(f"{passed:,} of {len(table):,} GEDI shots pass the filters: {names}.")
     return good
 
 
 def _spelled_as_numbers(column: pd.Series) -> pd.Series:
+    """Replace words such as "true" and "BEAM0101" with the numbers that a granule holds."""
     if pd.api.types.is_numeric_dtype(column):
         return column.astype(float)
-    cells = [_WORDS.get(str(cell).strip().lower(), cell) for cell in column.tolist()]
+    cells = [_NUMBER_OF_WORD.get(str(cell).strip().lower(), cell) for cell in column.tolist()]
     return pd.Series(cells, column.index, object)
 
 
 def percentiles(names: Sequence[str]) -> dict[str, int]:
-    """Give the percentile of each column that is one of GEDI's heights.
+    """Find the columns that hold GEDI's relative heights, and the percentile of each.
 
     >>> percentiles(["rh_p98", "RH[050]", "age"]), percentiles(["rh_1", "rh_99", "rh_101"])
     ({'rh_p98': 98, 'RH[050]': 50}, {'rh_1': 0, 'rh_99': 98, 'rh_101': 100})
     """
     pattern = re.compile(r"(?:rh|rel(?:ative)?height)(?:p|pct|perc|percentile)?(\d{1,3})")
-    found = {name: int(m[1]) for name in names if (m := pattern.fullmatch(_key(name)))}
-    first = int(_PROFILE in found.values())  # R and MATLAB count from 1.
-    return {name: n - first for name, n in found.items() if 0 <= n - first < _PROFILE}
+    found = {name: int(m[1]) for name in names if (m := pattern.fullmatch(_bare_name(name)))}
+    first = 1 if _PROFILE_LENGTH in found.values() else 0  # R and MATLAB count from 1.
+    return {name: n - first for name, n in found.items() if 0 <= n - first < _PROFILE_LENGTH}
 
 
 def with_profile_height(table: pd.DataFrame, rh: int) -> pd.DataFrame:
@@ -171,16 +169,16 @@ def with_profile_height(table: pd.DataFrame, rh: int) -> pd.DataFrame:
 
     def height(cell: Any) -> Any:
         profile = re.findall(r"[^\s,;()[\]{}]+", cell) if isinstance(cell, str) else cell
-        return profile[rh] if np.ndim(profile) == 1 and len(profile) == _PROFILE else None
+        return profile[rh] if np.ndim(profile) == 1 and len(profile) == _PROFILE_LENGTH else None
 
-    name = next((name for name in table.columns if _key(name) == "rh"), None)
+    name = next((name for name in table.columns if _bare_name(name) == "rh"), None)
     if name is None or rh in percentiles(list(table.columns)).values():
         return table
     heights = pd.Series([height(cell) for cell in table[name]], table.index, object)
     return table.assign(**{f"rh{rh}": heights}) if heights.notna().any() else table
 
 
-def _key(name: str) -> str:
-    """Drop case, punctuation, units and the group in the granule."""
+def _bare_name(name: str) -> str:
+    """Strip a column's name of case, punctuation, units and its group in the granule."""
     bare = re.sub(r"^(gedi|geolocation)|[\W_]m\W?$", "", name.lower().rpartition("/")[2])
     return re.sub(r"[\W_]", "", bare)

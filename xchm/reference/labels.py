@@ -1,10 +1,9 @@
-"""A reference on a grid, and the options that say how it becomes labels."""
+"""Labels on a grid, the options that say how a reference becomes labels, and shared helpers."""
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields, replace
-from itertools import product
+from itertools import batched, product
 from numbers import Real
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 from xchm.core.display import notice
 from xchm.core.files import suffix_of
 from xchm.core.grid import Bounds, Grid
+from xchm.core.parallel import thread_pool
 from xchm.core.validation import check_target_name, is_height
 from xchm.core.windows import Window, window_shape
 from xchm.errors import LabelError, list_some
@@ -20,18 +20,19 @@ from xchm.errors import LabelError, list_some
 _RANGES = {"ceiling": (-1e30, 1e30), "cell": (0.1, 100), "sensitivity": (0, 1), "slack": (0, 50)}
 _FOR_ALL_SOURCES = "target", "units", "aggregate", "ceiling", "slack", "as_stated"
 
-SIDE = 256  # Of the tiles that labels are found in.
-LEAST_COVER = 0.5
-MOST_THREADS = 8  # Each holds a tile's share of the reference.
+TILE_SIDE = 256  # Labels are read in tiles of this many pixels.
+LEAST_COVER = 0.5  # A pixel gets a label only if this share of it is known.
+MOST_THREADS = 8  # Each thread holds one tile of the reference in memory.
 
-Place = tuple[int, int]
+TileIndex = tuple[int, int]  # A tile's row and column among the tiles.
 
 
 @dataclass(frozen=True)
 class LabelOptions:
     """The keywords of `rasterize`, which documents them.
 
-    ``as_stated`` is no keyword. It keeps the values in their own units, whatever the target's name.
+    ``as_stated`` is not a keyword. It keeps the values in their own units, even if the target's
+    name is that of a height.
     """
 
     target: str = "height"
@@ -69,6 +70,7 @@ class LabelOptions:
 
     @property
     def is_height(self) -> bool:
+        """Say whether the values are tree heights, which are converted to metres and checked."""
         return self.target == "height" or (is_height(self.target) and not self.as_stated)
 
     @classmethod
@@ -82,17 +84,17 @@ class LabelOptions:
         return LabelOptions(**{name: getattr(self, name) for name in (*_FOR_ALL_SOURCES, *names)})
 
     def for_target_in(self, units: str | None) -> LabelOptions:
-        """Read for a model or a map that exists. Its canopy_height may be in centimetres."""
+        """Keep the units of an existing model or map, whose canopy_height may be in centimetres."""
         return replace(self, as_stated=units != "m")
 
     @property
     def quantile(self) -> float | None:
-        """From 0 to 1, or None for the mean."""
+        """Give ``aggregate`` as a quantile from 0 to 1, or None for the mean."""
         named = {"mean": None, "median": 0.5, "max": 1.0}
         return named[self.aggregate] if self.aggregate in named else float(self.aggregate[1:]) / 100
 
     def crs_or(self, declared: Any) -> Any:
-        """``crs=`` overrides what a file says."""
+        """Return the user's ``crs=`` if there is one, and otherwise the declared CRS."""
         from pyproj import CRS
         from pyproj.exceptions import CRSError
 
@@ -104,14 +106,16 @@ class LabelOptions:
 
 @dataclass(frozen=True, eq=False)
 class Labels:
-    """``places`` are the rows and columns of the tiles that may hold a label.
+    """A reference on a grid, which is read one window at a time.
 
-    ``slack`` is the error of their positions in metres. ``cell`` and ``rh`` are as in `rasterize`.
+    ``tile_indices`` are the tiles that may hold a label. ``of_points`` says that the labels come
+    from single points, such as plots or GEDI shots. ``ceiling``, ``slack``, ``cell`` and ``rh`` are
+    as in `rasterize`.
     """
 
     grid: Grid
-    places: set[Place]
-    source: Callable[[Window], np.ndarray]
+    tile_indices: set[TileIndex]
+    read_window: Callable[[Window], np.ndarray]
     units: str | None
     ceiling: float | None = None
     slack: float = 0.0
@@ -120,10 +124,10 @@ class Labels:
     of_points: bool = False
 
     def read(self, window: Window) -> np.ndarray:
-        """float32, with NaN where there is no label."""
-        if not self.places & places_in([window]):
+        """Read a window as float32, with NaN where there is no label."""
+        if not self.tile_indices & tiles_under([window]):
             return np.full(window_shape(window), np.nan, np.float32)
-        values = self.source(window)
+        values = self.read_window(window)
         if self.ceiling is not None:
             values[values > self.ceiling] = np.nan
         return values
@@ -136,15 +140,12 @@ class Labels:
         return values
 
     def tiles(self) -> Iterator[tuple[Window, np.ndarray]]:
-        """Those that hold a label; there is at least one."""
-        from dask.system import CPU_COUNT
-
-        windows = [tile_at(place, self.grid) for place in sorted(self.places)]
-        threads, empty = min(CPU_COUNT, MOST_THREADS), True
-        with ThreadPoolExecutor(threads, "xchm-labels") as pool:
-            for start in range(0, len(windows), 4 * threads):
-                some = windows[start : start + 4 * threads]
-                for window, values in zip(some, pool.map(self.read, some), strict=True):
+        """Yield each tile that holds a label, and raise an error if none does."""
+        windows = [tile_window(tile, self.grid) for tile in sorted(self.tile_indices)]
+        empty = True
+        with thread_pool("labels", MOST_THREADS) as pool:
+            for batch in batched(windows, 4 * MOST_THREADS, strict=False):
+                for window, values in zip(batch, pool.map(self.read, batch), strict=True):
                     if np.isfinite(values).any():
                         empty = False
                         yield window, values
@@ -162,15 +163,16 @@ def has_format(part: Any, suffixes: Collection[str], library: str) -> bool:
     return type(part).__module__.partition(".")[0] == library
 
 
-def tile_at(place: Place, grid: Grid, side: int = SIDE) -> Window:
+def tile_window(tile: TileIndex, grid: Grid, side: int = TILE_SIDE) -> Window:
     rows, columns = (
         slice(index * side, min((index + 1) * side, size))
-        for index, size in zip(place, grid.shape, strict=True)
+        for index, size in zip(tile, grid.shape, strict=True)
     )
     return rows, columns
 
 
-def places_in(windows: Iterable[Window], side: int = SIDE) -> set[Place]:
+def tiles_under(windows: Iterable[Window], side: int = TILE_SIDE) -> set[TileIndex]:
+    """Find the tiles that any of the windows touches."""
     return {
         (row, column)
         for window in windows
@@ -179,7 +181,10 @@ def places_in(windows: Iterable[Window], side: int = SIDE) -> set[Place]:
 
 
 def block_quantile(fine: np.ndarray, factor: int, quantile: float | None) -> np.ndarray:
-    """Of each square of ``factor`` pixels, or its mean; NaN where too little of it is known."""
+    """Reduce each square of ``factor`` pixels to its quantile, or to its mean if that is None.
+
+    The result is NaN where too little of the square is known.
+    """
     rows, columns = fine.shape[0] // factor, fine.shape[1] // factor
     blocks = fine.reshape(rows, factor, columns, factor).swapaxes(1, 2).reshape(rows, columns, -1)
     count = np.isfinite(blocks).sum(-1, keepdims=True)
@@ -188,14 +193,14 @@ def block_quantile(fine: np.ndarray, factor: int, quantile: float | None) -> np.
     else:
         # NumPy's nanquantile loops over the pixels in Python.
         ranked, rank = np.sort(blocks, -1), quantile * (count - 1).clip(min=0)
-        low, high = (
-            np.take_along_axis(ranked, f(rank).astype(int), -1) for f in (np.floor, np.ceil)
-        )
+        low = np.take_along_axis(ranked, np.floor(rank).astype(int), -1)
+        high = np.take_along_axis(ranked, np.ceil(rank).astype(int), -1)
         values = low + (high - low) * (rank % 1)
     return np.where(count >= LEAST_COVER * factor**2, values, np.nan)[..., 0].astype(np.float32)
 
 
 def note_outside(names: list[str], files: int) -> None:
+    """Tell the user which of the reference's files lie outside the cube."""
     if names:
         notice(
             f"{len(names):,} of the reference's {files:,} files lie outside the cube, and are not "
@@ -204,6 +209,8 @@ def note_outside(names: list[str], files: int) -> None:
 
 
 def no_overlap(bounds: Bounds, crs: Any, grid: Grid, hint: str = "") -> LabelError:
+    """Make the error for a reference that lies wholly outside the cube."""
+
     def describe(edges: Bounds, crs: Any) -> str:
         return f"({', '.join(f'{edge:.8g}' for edge in edges)}) in {crs.name}"
 

@@ -1,4 +1,4 @@
-"""Stream a LAS or LAZ file's points."""
+"""Open LAS and LAZ files, find their CRS and vertical units, and stream their points."""
 
 import copy
 import io
@@ -21,20 +21,21 @@ from xchm.reference.quantities import UnitConverter, metres_only, vertical_units
 _CHUNK = 1_000_000
 # The classes of the LAS specification.
 GROUND = 2, 9  # Water counts as ground.
-BUILT = 6, 17, 67  # Buildings and bridges, and other structures in the French survey.
-# Noise, wires, pylons and gantries, and the French survey's masts, artefacts and virtual points.
-_NO_SURFACE = 7, 18, 13, 14, 15, 16, 19, 64, 65, 66
+BUILT = 6, 17, 67  # Buildings and bridges, and other structures in France's LiDAR HD.
+# Noise, wires, pylons and gantries, and LiDAR HD's masts, artefacts and virtual points.
+_NOT_SURFACE = 7, 18, 13, 14, 15, 16, 19, 64, 65, 66
 _UNCLASSIFIED, _FIRST_MODERN_FORMAT = 1, 6
 _ONCE_RESERVED = 13, 14, 15, 16, 17, 19
-_POINTS_A_CELL = 30
+_POINTS_PER_CELL = 30
 _USER_DEFINED = 32767
 _NEARBY = 1e5  # How far from its neighbours a tile may lie to take their CRS, in that CRS's units.
+_WKT, _GEO_KEYS, _GEO_NUMBERS, _GEO_TEXTS = 2112, 34735, 34736, 34737  # Records in the header.
 _VERTICAL_CRS_KEY, _VERTICAL_UNITS_KEY = 4096, 4099
 _UNIT_CODES = {9001: "m", 9002: "ft", 9003: "US survey foot"}
 
 
 def open_point_clouds(sources: Sequence[Any], options: LabelOptions) -> list[PointCloud]:
-    """A tile whose CRS record is absent or damaged takes the CRS of the tiles around it."""
+    """Read the files' headers. A tile without a usable CRS takes that of the tiles around it."""
     if not options.is_height:
         raise LabelError(f"A point cloud gives heights, not {options.target}. Leave target= out.")
     headers = [_header(source) for source in sources]
@@ -52,30 +53,30 @@ def open_point_clouds(sources: Sequence[Any], options: LabelOptions) -> list[Poi
         stated = [crs] * len(stated)
     elif any(_projection_records(headers[i]) for i in unknown):
         raise LabelError(advice)
-    keyed = {_keyed_units(headers[i]) for i in known}
-    shared_units = keyed.pop() if len(keyed) == 1 else None
+    key_units = {_geo_key_units(headers[i]) for i in known}
+    shared_units = key_units.pop() if len(key_units) == 1 else None
     return [
-        _cloud(source, header, crs, _keyed_units(header) or shared_units, options)
+        _point_cloud(source, header, crs, _geo_key_units(header) or shared_units, options)
         for source, header, crs in zip(sources, headers, stated, strict=True)
     ]
 
 
 @dataclass(frozen=True, eq=False)
 class PointCloud:
-    """Without a ``crs``, it is taken to be in the cube's."""
+    """One file or laspy object. Without a ``crs``, it is taken to be in the cube's."""
 
     source: Any
     crs: Any
     bounds: Bounds
     count: int
-    metres_up: float
+    metres_per_z: float
 
     @property
     def name(self) -> str:
         return _name(self.source)
 
     def chunks(self) -> Iterator[Returns]:
-        """Elevations are in metres. Noise, wires and withheld points are left out."""
+        """Yield the points with elevations in metres, without noise, wires and withheld points."""
         seen = 0
         with _opened(self.source) as file:
             whole = not hasattr(file, "chunk_iterator")
@@ -85,13 +86,15 @@ class PointCloud:
                 kind = np.array(points.classification)
                 if points.point_format.id < _FIRST_MODERN_FORMAT:
                     kind[_in_local_classes(x, y, kind)] = _UNCLASSIFIED
-                kept = ~np.isin(kind, _NO_SURFACE) & (np.asarray(points.withheld) == 0)
-                yield Returns(x[kept], y[kept], z[kept] * self.metres_up, kind[kept])
+                kept = ~np.isin(kind, _NOT_SURFACE) & (np.asarray(points.withheld) == 0)
+                yield Returns(x[kept], y[kept], z[kept] * self.metres_per_z, kind[kept])
             if seen < self.count:
                 raise ValueError(f"it ends after {seen:,} of {self.count:,} points")
 
 
 class Returns(NamedTuple):
+    """Laser returns. ``kind`` is the class of each in the LAS specification."""
+
     x: np.ndarray
     y: np.ndarray
     z: np.ndarray
@@ -99,30 +102,30 @@ class Returns(NamedTuple):
 
 
 def _in_local_classes(x: np.ndarray, y: np.ndarray, kind: np.ndarray) -> np.ndarray:
-    """Before LAS 1.4 these classes had no meaning, and some surveys put vegetation in them.
+    """Mark the points in classes that an old survey used for vegetation.
 
-    Wires, pylons and bridges cover little ground, so a class that covers most of it is none.
+    Before LAS 1.4, these classes had no fixed meaning. Wires, pylons and bridges cover little
+    ground, so a class that covers most of the ground cannot be one of them.
     """
     counts = np.bincount(kind, minlength=32)
     present = [number for number in _ONCE_RESERVED if counts[number]]
     if not present or counts[present].sum() == len(kind):
         return np.zeros(len(kind), bool)
-    side = np.sqrt(np.ptp(x) * np.ptp(y) * _POINTS_A_CELL / len(kind)) or 1.0
+    side = np.sqrt(np.ptp(x) * np.ptp(y) * _POINTS_PER_CELL / len(kind)) or 1.0
     cells = ((x - x.min()) // side) * 2**26 + (y - y.min()) // side
     half = len(np.unique(cells)) / 2
     return np.isin(kind, [n for n in present if len(np.unique(cells[kind == n])) > half])
 
 
-def _cloud(
-    source: Any, header: Any, crs: Any, keyed: str | None, options: LabelOptions
+def _point_cloud(
+    source: Any, header: Any, crs: Any, key_units: str | None, options: LabelOptions
 ) -> PointCloud:
-    declared = vertical_units(crs) or keyed
+    declared = vertical_units(crs) or key_units
     if declared is None and crs and crs.is_projected and not metres_only(crs):
         declared = None if options.units else crs.axis_info[0].unit_name
     bounds = (*header.mins[:2].tolist(), *header.maxs[:2].tolist())
-    return PointCloud(
-        source, crs, bounds, header.point_count, UnitConverter.of(declared, options).factor
-    )
+    metres_per_z = UnitConverter.of(declared, options).factor
+    return PointCloud(source, crs, bounds, header.point_count, metres_per_z)
 
 
 def _header(source: Any) -> Any:
@@ -136,6 +139,7 @@ def _header(source: Any) -> Any:
 
 @contextmanager
 def _opened(source: Any) -> Iterator[Any]:
+    """Open a path, or pass an open object through. A damaged file raises a `LabelError`."""
     import laspy
 
     try:
@@ -158,7 +162,7 @@ def _name(source: Any) -> str:
 
 
 def _stated_crs(header: Any) -> Any:
-    """Give None if the file states no CRS, or none that can hold its coordinates."""
+    """Return the file's CRS, or None if it states none that fits its coordinates."""
     from pyproj.exceptions import CRSError
 
     def usable(crs: Any) -> Any:
@@ -169,36 +173,42 @@ def _stated_crs(header: Any) -> Any:
     with suppress(CRSError):
         if crs := usable(header.parse_crs()):
             return crs
-    return usable(_spelled_out_crs(_projection_records(header)))
+    return usable(_crs_from_geo_keys(_projection_records(header)))
 
 
-def _spelled_out_crs(records: dict[int, bytes]) -> Any:
-    """laspy knows only EPSG codes. The records are a GeoTIFF's tags, so GDAL reads the rest."""
+def _crs_from_geo_keys(records: dict[int, bytes]) -> Any:
+    """Read a CRS that has no EPSG code, which laspy cannot do.
+
+    The records are the tags of a GeoTIFF, so they are put into a tiny one for GDAL to read.
+    """
     import rasterio
     import tifffile
     from pyproj import CRS
 
-    if 34735 not in records:
+    if _GEO_KEYS not in records:
         return None
+    # GDAL wants a pixel size and an origin too.
     tags: list[Any] = [(33550, "d", 3, (2, 2, 0)), (33922, "d", 6, (0, 0, 0, 1, 1, 0))]
-    for number, kind in (34735, "H"), (34736, "d"):
+    for number, kind in (_GEO_KEYS, "H"), (_GEO_NUMBERS, "d"):
         content = records.get(number, b"")
         values = np.frombuffer(content, f"<{kind}", len(content) // np.dtype(kind).itemsize)
-        tags += [(number, kind, len(values), values.tolist())] if len(values) else []
-    tags += [(34737, "s", 0, records[34737])] if records.get(34737) else []
+        if len(values):
+            tags.append((number, kind, len(values), values.tolist()))
+    if records.get(_GEO_TEXTS):
+        tags.append((_GEO_TEXTS, "s", 0, records[_GEO_TEXTS]))
     tifffile.imwrite(image := io.BytesIO(), np.zeros((1, 1), np.uint8), extratags=tags)
     with rasterio.open(io.BytesIO(image.getvalue())) as file:
         return CRS(file.crs.to_wkt()) if file.crs else None
 
 
 def _projection_records(header: Any) -> dict[int, bytes]:
-    """Give the records that say something of the horizontal CRS, by their numbers."""
+    """Return the header's CRS records by number, if they describe a horizontal CRS."""
     records = {
         record.record_id: bytes(record.record_data_bytes())
         for record in [*header.vlrs, *(header.evlrs or ())]
         if record.user_id == "LASF_Projection"
     }
-    has_wkt = records.get(2112, b"").strip(b"\0 '\"")
+    has_wkt = records.get(_WKT, b"").strip(b"\0 '\"")
     has_keys = any(2048 <= key < _VERTICAL_CRS_KEY for key in _geo_keys(header))
     return records if has_wkt or has_keys else {}
 
@@ -208,8 +218,8 @@ def _geo_keys(header: Any) -> dict[int, int]:
     return {key.id: key.value_offset for record in records for key in record.geo_keys}
 
 
-def _keyed_units(header: Any) -> str | None:
-    """Before LAS 1.4, the vertical unit is a GeoTIFF key."""
+def _geo_key_units(header: Any) -> str | None:
+    """Read the vertical unit from the GeoTIFF keys, where files before LAS 1.4 keep it."""
     from pyproj import CRS
 
     keys = _geo_keys(header)

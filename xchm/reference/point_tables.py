@@ -1,4 +1,4 @@
-"""Points from a table or a vector file."""
+"""Read points from a table or a vector file: their positions, CRS, values and units."""
 
 import os
 import re
@@ -34,9 +34,9 @@ _TOTAL = re.compile(r"\b(total|sum|summe|mean|average|avg|mittel|moyenne|count)"
 _TALLEST_USUAL_MEDIAN = 50  # In metres. Few forests are so tall, but many are in feet.
 
 _ZONE = re.compile(r"(?:UTM)?\s*(?:ZONE)?\s*(\d\d?)(?:\.0)?\s*([C-X]|NORTH|SOUTH)?")
-_WIDEST_COUNTRY = 12  # In zones.
+_WIDEST_COUNTRY = 12  # The most UTM zones that one country's table may span.
 
-type Measured = tuple[np.ndarray, str | None]  # Numbers, and their units if the table says.
+type ValuesWithUnits = tuple[np.ndarray, str | None]  # The units are None if not stated.
 
 
 class TableSource:
@@ -50,43 +50,44 @@ class TableSource:
         return isinstance(part, pd.DataFrame)
 
     def read(self, parts: Sequence[Any], grid: Grid, options: LabelOptions) -> Labels:
-        found = (points for part in parts for points in read_points(part, options, grid))
+        found = (points for part in parts for points in _read_points(part, options, grid))
         return point_labels(found, grid, options)
 
     def extents(self, parts: Sequence[Any], options: LabelOptions) -> list[Points]:
-        found = (points for part in parts for points in read_points(part, options, None))
+        found = (points for part in parts for points in _read_points(part, options, None))
         return [points for points in found if len(points.x)]
 
 
-def read_points(source: Any, options: LabelOptions, grid: Grid | None) -> Iterator[Points]:
-    survey = PointTable.open(source, options)
+def _read_points(source: Any, options: LabelOptions, grid: Grid | None) -> Iterator[Points]:
+    """Yield the rows that have a position and a usable value, in one group for each CRS."""
+    point_table = PointTable.open(source, options)
     wanted = gedi.wanted_rh(options)
-    survey = replace(survey, table=gedi.with_profile_height(survey.table, wanted))
-    heights = gedi.percentiles(survey.others)
+    point_table = replace(point_table, table=gedi.with_profile_height(point_table.table, wanted))
+    heights = gedi.percentiles(point_table.others)
     choices = [name for name, rh in heights.items() if rh == wanted] or list(heights)
-    name = columns.value_column(survey.others, options, choices)
+    name = columns.value_column(point_table.others, options, choices)
     if (rh := heights.get(name)) is not None and options.rh not in (None, rh):
         raise LabelError(f"rh{options.rh} is wanted, and the table has {name}. Pass its rh=.")
-    x, y, values, converter = survey.points(name, options)
+    x, y, values, converter = point_table.points(name, options)
     if empty := int((np.isfinite(x + y) & ~np.isfinite(values)).sum()):
         notice(f"{empty:,} of {len(values):,} rows have no value under {name!r}, and are not used.")
-    good = gedi.good_rows(survey.table, options, rh is not None)
+    good = gedi.good_rows(point_table.table, options, rh is not None)
     values = np.where(good, values, np.nan)
     if rh is None:
         values = converter.without_codes(values)
-    x, y = _with_plot_positions(survey, x, y, np.isfinite(values))
+    x, y = _with_plot_positions(point_table, x, y, np.isfinite(values))
     good = np.isfinite(x) & np.isfinite(y) & np.isfinite(values)
-    crs, groups = survey.crs_of(x[good], y[good]), None
-    column = columns.crs_column(survey.others)
-    if column and len(survey.position) == 2 and not (crs and crs.is_geographic):
-        groups = rows_by_crs(survey.table[column][good], crs, grid)
+    crs, groups = point_table.crs_of(x[good], y[good]), None
+    column = columns.crs_column(point_table.others)
+    if column and len(point_table.position) == 2 and not (crs and crs.is_geographic):
+        groups = _rows_by_crs(point_table.table[column][good], crs, grid)
     for rows, system in groups or [(np.ones(good.sum(), bool), crs)]:
         yield Points(x[good][rows], y[good][rows], values[good][rows], system, converter, rh)
 
 
 @dataclass(frozen=True, eq=False)
 class PointTable:
-    """A table whose ``position`` is two columns of numbers, or one of shapes."""
+    """A table of points. ``position`` names two columns of coordinates, or one of shapes."""
 
     table: pd.DataFrame
     position: list[str]
@@ -94,14 +95,15 @@ class PointTable:
 
     @classmethod
     def open(cls, source: Any, options: LabelOptions) -> PointTable:
+        """Open a table, find its position columns, and drop its rows of notes and totals."""
         table = source if isinstance(source, pd.DataFrame) else _open(source, options.layer)
         if not len(table):
             raise LabelError("The reference's table has no rows. Check the file or the selection.")
         table = table if table.index.is_unique else table.reset_index(drop=True)
         shapes = getattr(table, "active_geometry_name", None)
         crs = options.crs_or(table.crs if shapes else None)
-        facts, table = table.attrs, pd.DataFrame(table).rename(columns=str)
-        table.attrs = dict(facts)
+        attrs, table = table.attrs, pd.DataFrame(table).rename(columns=str)
+        table.attrs = dict(attrs)
         names, projected = list(table.columns), bool(crs and crs.is_projected)
         position = [shapes] if shapes else columns.position_columns(names, projected)
         if not position:
@@ -114,89 +116,93 @@ class PointTable:
 
     @property
     def others(self) -> list[str]:
+        """List the columns that do not hold the position."""
         return [name for name in self.table.columns if name not in self.position]
 
     @property
     def ids(self) -> pd.Series | None:
-        """The column that names the plots, if there is one."""
+        """Return the column that names the plots, if there is one."""
         column = columns.id_column(self.others)
         return self.table[[column]].iloc[:, 0] if column else None
 
     def points(
         self, name: str, options: LabelOptions
     ) -> tuple[Any, Any, np.ndarray, UnitConverter]:
-        """Give x, y, the column's numbers, and what converts those."""
+        """Return x, y, the raw values in one column, and the converter for those values."""
         import shapely
 
-        place, [(values, units)] = self._read({name: options})
-        if len(place) == 1:
-            if (several := shapely.get_num_coordinates(place[0]) > 1).any():
+        position, [(values, units)] = self._read({name: options})
+        if len(position) == 1:
+            if (several := shapely.get_num_coordinates(position[0]) > 1).any():
                 raise LabelError(
-                    f"The reference holds a {place[0][several][0].geom_type}, and labels need "
+                    f"The reference holds a {position[0][several][0].geom_type}, and labels need "
                     "single points. For plots of about a pixel, pass "
                     "table.set_geometry(table.centroid)."
                 )
-            place = list(shapely.bounds(place[0]).T[:2])
-        x, y = place
+            position = list(shapely.bounds(position[0]).T[:2])
+        x, y = position
         converter = UnitConverter.of(units, options, self.crs)
         if options.is_height and not (units or options.units or gedi.percentiles([name])):
             self._refuse_feet(name, converter.without_codes(values, quiet=True))
         return x, y, values, converter
 
-    def shapes(self, wanted: Mapping[str, LabelOptions]) -> tuple[np.ndarray, list[Measured]]:
-        """Give the shapes, and the numbers and the units of each column that is wanted."""
+    def shapes(
+        self, wanted: Mapping[str, LabelOptions]
+    ) -> tuple[np.ndarray, list[ValuesWithUnits]]:
+        """Return the shapes, and the values and units of each wanted column."""
         import shapely
 
-        place, measured = self._read(wanted)
-        if len(place) == 1:
-            return place[0], measured
-        points = shapely.points(*np.nan_to_num(place))
-        return np.where(np.isfinite(place).all(0), points, np.array(None)), measured
+        position, measured = self._read(wanted)
+        if len(position) == 1:
+            return position[0], measured
+        points = shapely.points(*np.nan_to_num(position))
+        return np.where(np.isfinite(position).all(0), points, np.array(None)), measured
 
-    def _read(self, wanted: Mapping[str, LabelOptions]) -> tuple[list[np.ndarray], list[Measured]]:
-        """All numbers are read together, as they share their decimal mark."""
+    def _read(
+        self, wanted: Mapping[str, LabelOptions]
+    ) -> tuple[list[np.ndarray], list[ValuesWithUnits]]:
+        """Parse the position and the wanted columns together, as they share a decimal mark."""
         axes = self.position if len(self.position) == 2 else []
         cells, units = self.table[[*axes, *wanted]].copy(), {}
         if cells.shape[1] > len(axes) + len(wanted):
-            raise LabelError(
-                f"The reference has two columns named {list_some(wanted)}. Rename one."
-            )
+            twice = list_some(wanted)
+            raise LabelError(f"The reference has two columns named {twice}. Rename one.")
         for name, sides in zip(axes, ("EW", "NS"), strict=False):
             angles = decimal_degrees(cells[name], sides, columns.is_longitude(axes[0]))
             cells[name] = split_units(angles)[0]
         for name in wanted:
             cells[name], units[name] = split_units(cells[name])
-        small = axes * columns.is_longitude(self.position[0])
+        in_degrees = columns.is_longitude(self.position[0])
+        small = list(axes) if in_degrees else []  # The columns that never reach a thousand.
         for name, options in wanted.items():
             stated = options.units or columns.units_of(name) or "m"
-            small += [name] * (options.is_height and (metres_in(stated) or 0) > 0.05)
+            if options.is_height and (metres_in(stated) or 0) > 0.05:
+                small.append(name)
         numbers = to_numbers(cells, small)
-        place = numbers[:2] if axes else [_parse(self.table[self.position[0]])]
-        return place, [
+        position = numbers[:2] if axes else [_parse_shapes(self.table[self.position[0]])]
+        return position, [
             self._in_one_unit(name, values, units[name], wanted[name])
             for name, values in zip(wanted, numbers[len(axes) :], strict=True)
         ]
 
     def _in_one_unit(
-        self, name: str, values: np.ndarray, typed: pd.Series, options: LabelOptions
-    ) -> Measured:
-        """A cell's own units come first, then its row's, then the header's."""
+        self, name: str, values: np.ndarray, cell_units: pd.Series, options: LabelOptions
+    ) -> ValuesWithUnits:
+        """Bring a column into one unit. A cell's units override its row's and the header's."""
         header = columns.stated_units(name, self.others)
         if column := columns.units_column(name, self.others):
             listed = self.table[column].dropna().astype(str).str.strip()
             listed = listed[listed != ""]
             # A bare "unit" may as well be a unit of management.
             is_length = all(metres_in(unit) for unit in listed.unique())
-            if (
-                is_length
-                if options.is_height
-                else not is_length and all(map(is_unit, listed.unique()))
-            ):
-                typed = typed.combine_first(listed)
-        if typed.empty:
+            is_other_unit = not is_length and all(map(is_unit, listed.unique()))
+            fits_target = is_length if options.is_height else is_other_unit
+            if fits_target:
+                cell_units = cell_units.combine_first(listed)
+        if cell_units.empty:
             return values, header
-        units, known = typed.reindex(self.table.index), np.isfinite(values)
-        distinct = typed.unique().tolist()
+        units, known = cell_units.reindex(self.table.index), np.isfinite(values)
+        distinct = cell_units.unique().tolist()
         fallback = header or options.units
         in_metres = all(metres_in(unit) == 1 for unit in distinct)
         if fallback is None and (in_metres or (len(distinct) == 1 and not metres_in(distinct[0]))):
@@ -213,6 +219,7 @@ class PointTable:
         return values * sizes.to_numpy() / (metres_in(common) or 1), common
 
     def _refuse_feet(self, name: str, heights: np.ndarray) -> None:
+        """Refuse heights without units if anything suggests that they are in feet."""
         heights = heights[np.isfinite(heights)]
         if imperial := columns.imperial_columns(self.others):
             sign = f"the column {imperial[0]!r} is in imperial units"
@@ -226,6 +233,7 @@ class PointTable:
         )
 
     def crs_of(self, x: np.ndarray, y: np.ndarray) -> Any:
+        """Return the stated CRS, or WGS 84 if the positions look like degrees, or else None."""
         from pyproj import CRS
 
         in_degrees = columns.is_longitude(self.position[0]) or (np.abs([x, y]) <= 360).all()
@@ -281,9 +289,8 @@ def _without_notes(table: pd.DataFrame, position: list[str]) -> pd.DataFrame:
         and not any(isinstance(cell, str) and _TOTAL.search(cell) for cell in row)
         for row, has_no_text in zip(others, blank, strict=True)
     ]
-    if notes := [n for n, row in zip(table.index[~placed], others, strict=True) if row]:
-        notes = table.index[~kept].intersection(notes).tolist()
-    if notes:
+    filled = [number for number, row in zip(table.index[~placed], others, strict=True) if row]
+    if notes := table.index[~kept].intersection(filled).tolist():
         notice(f"These rows are taken for totals or notes, and are not used: {list_some(notes)}.")
     return table[kept]
 
@@ -294,7 +301,8 @@ def _has_number(column: pd.Series) -> pd.Series:
     return column.astype(str).str.match(r"\W*[NSEWnsew]?\W*\d", na=False)
 
 
-def _parse(column: pd.Series) -> np.ndarray:
+def _parse_shapes(column: pd.Series) -> np.ndarray:
+    """Convert a column of WKT, GeoJSON or Shapely objects to shapes."""
     import shapely
 
     def parse(cell: Any) -> Any:
@@ -310,14 +318,14 @@ def _parse(column: pd.Series) -> np.ndarray:
 
 
 def _with_plot_positions(
-    survey: PointTable, x: np.ndarray, y: np.ndarray, measured: np.ndarray
+    point_table: PointTable, x: np.ndarray, y: np.ndarray, measured: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Give a row without a position that of its plot, and report those that still have none."""
     unplaced = ~np.isfinite(x + y)
     if not (measured & unplaced).any():
         return x, y
-    rows = survey.table.index
-    if (cells := survey.ids) is not None:
+    rows = point_table.table.index
+    if (cells := point_table.ids) is not None:
         column = cells.name
         ids = pd.Series([None if is_missing(c) else str(c).strip() for c in cells.tolist()])
         last_placed = np.flatnonzero(~unplaced).max(initial=0)
@@ -328,15 +336,15 @@ def _with_plot_positions(
                 f"{column}. If they belong to the plot above, as with merged cells, repeat its "
                 "name in each row."
             )
-        places = pd.DataFrame({"id": ids, "x": x, "y": y}).dropna().drop_duplicates()
-        places = places.drop_duplicates("id", keep=False).set_index("id").reindex(ids)
-        x, y = np.where(unplaced, places["x"], x), np.where(unplaced, places["y"], y)
+        positions = pd.DataFrame({"id": ids, "x": x, "y": y}).dropna().drop_duplicates()
+        positions = positions.drop_duplicates("id", keep=False).set_index("id").reindex(ids)
+        x, y = np.where(unplaced, positions["x"], x), np.where(unplaced, positions["y"], y)
     if (lost := measured & ~np.isfinite(x + y)).any():
         warn(f"These rows have a value but no position, and are left out: {list_some(rows[lost])}.")
     return x, y
 
 
-def rows_by_crs(
+def _rows_by_crs(
     column: pd.Series, crs: Any, grid: Grid | None
 ) -> list[tuple[np.ndarray, Any]] | None:
     """Group the rows by the CRS that the column gives them. ``crs`` is the user's, if any.
@@ -345,10 +353,10 @@ def rows_by_crs(
     """
     cells = pd.Series([None if is_missing(c) else str(c).strip().upper() for c in column.tolist()])
     distinct = cells.dropna().unique().tolist()
-    if columns.plain(column.name) == "zone":
+    if columns.plain_name(column.name) == "zone":
         systems = _utm_zones(distinct, "utm" in str(column.name).lower(), crs, grid)
     else:
-        systems = {} if crs else {cell: _coded(cell, str(column.name)) for cell in distinct}
+        systems = {} if crs else {cell: _crs_from_code(cell, str(column.name)) for cell in distinct}
     if not systems:
         return None
     if len(systems) == 1:
@@ -357,7 +365,8 @@ def rows_by_crs(
     return [((cells == cell).to_numpy(), system) for cell, system in systems.items()]
 
 
-def _coded(cell: str, name: str) -> Any:
+def _crs_from_code(cell: str, name: str) -> Any:
+    """Convert a cell such as 32633 or EPSG:32633 to a CRS."""
     from pyproj import CRS
     from pyproj.exceptions import CRSError
 
@@ -368,6 +377,10 @@ def _coded(cell: str, name: str) -> Any:
 
 
 def _utm_zones(cells: list[str], certain: bool, crs: Any, grid: Grid | None) -> dict[str, Any]:
+    """Map each cell to the CRS of its UTM zone, or return nothing if these are not UTM zones.
+
+    ``certain`` says that the column's name mentions UTM. Otherwise a zone must lie near the cube's.
+    """
     from pyproj import CRS
     from pyproj.crs import ProjectedCRS
     from pyproj.crs.coordinate_operation import UTMConversion
@@ -404,7 +417,7 @@ def _utm_zones(cells: list[str], certain: bool, crs: Any, grid: Grid | None) -> 
 
 
 def _zone_of(crs: Any, grid: Grid | None) -> tuple[int, bool]:
-    """Give the UTM zone, and whether it is southern."""
+    """Return the UTM zone of the CRS or of the grid's centre, and whether it is southern."""
     if crs.utm_zone:
         return int(crs.utm_zone[:-1]), crs.utm_zone.endswith("S")
     assert grid is not None

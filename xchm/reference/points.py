@@ -1,4 +1,4 @@
-"""Measured points, aggregated onto a grid."""
+"""Put values that were measured at points, such as field plots and GEDI shots, onto a grid."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from xchm.core.display import notice
 from xchm.core.grid import Bounds, Grid, check_convertible, transformer
 from xchm.core.windows import Window, window_shape
 from xchm.errors import LabelError, warn
-from xchm.reference.labels import SIDE, LabelOptions, Labels, no_overlap
+from xchm.reference.labels import TILE_SIDE, LabelOptions, Labels, TileIndex, no_overlap
 from xchm.reference.quantities import UnitConverter, common_units
 
 GEDI_SLACK = 10.0  # The standard deviation of a shot's position, in metres.
@@ -19,7 +19,11 @@ GEDI_SLACK = 10.0  # The standard deviation of a shot's position, in metres.
 
 @dataclass(frozen=True, eq=False)
 class Points:
-    """Without a ``crs``, they are taken to be in the cube's. ``rh`` marks GEDI's heights."""
+    """Positions with raw values, which ``converter`` brings into the target's units.
+
+    Without a ``crs``, the positions are taken to be in the cube's. ``rh`` is set only for GEDI's
+    heights.
+    """
 
     x: np.ndarray
     y: np.ndarray
@@ -34,21 +38,22 @@ class Points:
 
 
 def point_labels(parts: Iterable[Points], grid: Grid, options: LabelOptions) -> Labels:
+    """Aggregate the points within each pixel, and report those that are left out."""
     found, kinds, last, total, outside = [], set(), None, 0, 0
     for points in parts:
-        if len(points.x):
-            last, (rows, columns) = points, pixel_positions(points.x, points.y, points.crs, grid)
-            inside = on_grid(rows, columns, grid)
-            total, outside = total + len(inside), outside + int((~inside).sum())
-            if inside.any():
-                kinds.add((points.converter.units, points.rh))
-                values = points.converter(points.values[inside])
-                pixels = [rows[inside].astype(np.int32), columns[inside].astype(np.int32)]
-                found.append(pd.Series(values, pixels).dropna())
+        if not len(points.x):
+            continue
+        last, (rows, columns) = points, pixel_positions(points.x, points.y, points.crs, grid)
+        inside = on_grid(rows, columns, grid)
+        total, outside = total + len(inside), outside + int((~inside).sum())
+        if inside.any():
+            kinds.add((points.converter.units, points.rh))
+            pixels = [rows[inside].astype(np.int32), columns[inside].astype(np.int32)]
+            found.append(pd.Series(points.converter(points.values[inside]), pixels).dropna())
     if last is None:
         raise LabelError("The reference has no usable point. Check its values and quality flags.")
     if not found:
-        raise no_overlap(last.bounds, last.crs or grid.crs, grid, _hint(last, grid))
+        raise no_overlap(last.bounds, last.crs or grid.crs, grid, _overlap_hint(last, grid))
     if len(metrics := {rh for _, rh in kinds if rh is not None}) > 1:
         raise LabelError(f"The tables mix GEDI's heights {sorted(metrics)}. Pick one with rh=.")
     if outside:
@@ -56,15 +61,16 @@ def point_labels(parts: Iterable[Points], grid: Grid, options: LabelOptions) -> 
     if impossible := total - outside - sum(map(len, found)):
         warn(f"{impossible:,} of {total:,} points have impossible values, and are left out.")
     groups = pd.concat(found).groupby(level=[0, 1])
-    pixels = groups.mean() if options.quantile is None else groups.quantile(options.quantile)
-    rows, columns = (pixels.index.get_level_values(level).to_numpy() for level in (0, 1))
-    source, rh = SparseLabels(rows, columns, pixels.to_numpy()), next(iter(metrics), None)
+    values = groups.mean() if options.quantile is None else groups.quantile(options.quantile)
+    rows, columns = (values.index.get_level_values(level).to_numpy() for level in (0, 1))
+    sparse, rh = SparseLabels(rows, columns, values.to_numpy()), next(iter(metrics), None)
     units = common_units(units for units, _ in kinds)
-    slack = GEDI_SLACK * (rh is not None)
-    return Labels(grid, source.places, source, units, slack=slack, rh=rh, of_points=True)
+    slack = 0.0 if rh is None else GEDI_SLACK
+    return Labels(grid, sparse.tile_indices, sparse.read, units, slack=slack, rh=rh, of_points=True)
 
 
-def _hint(points: Points, grid: Grid) -> str:
+def _overlap_hint(points: Points, grid: Grid) -> str:
+    """Guess why no point lies on the grid."""
     if on_grid(*pixel_positions(points.y, points.x, points.crs, grid), grid).any():
         return "Its two coordinates look swapped: exchange the columns' names."
     return "" if points.crs else "It states no CRS: pass it, as crs='EPSG:2154'."
@@ -72,18 +78,18 @@ def _hint(points: Points, grid: Grid) -> str:
 
 @dataclass(frozen=True, eq=False)
 class SparseLabels:
-    """Labelled pixels, in order of their rows."""
+    """The labelled pixels of a grid, sorted by row."""
 
     rows: np.ndarray
     columns: np.ndarray
     values: np.ndarray
 
     @property
-    def places(self) -> set[tuple[int, int]]:
-        tiles = pd.DataFrame({"row": self.rows // SIDE, "column": self.columns // SIDE})
+    def tile_indices(self) -> set[TileIndex]:
+        tiles = pd.DataFrame({"row": self.rows // TILE_SIDE, "column": self.columns // TILE_SIDE})
         return set(tiles.drop_duplicates().itertuples(index=False, name=None))
 
-    def __call__(self, window: Window) -> np.ndarray:
+    def read(self, window: Window) -> np.ndarray:
         near = slice(*np.searchsorted(self.rows, [window[0].start, window[0].stop]))
         rows, columns = self.rows[near] - window[0].start, self.columns[near] - window[1].start
         result = np.full(window_shape(window), np.nan, np.float32)
@@ -93,14 +99,16 @@ class SparseLabels:
 
 
 def pixel_positions(x: np.ndarray, y: np.ndarray, crs: Any, grid: Grid) -> tuple[Any, Any]:
-    """Fractional rows and columns, far off the grid where the CRS can't show a point."""
+    """Convert positions to fractional rows and columns of the grid.
+
+    A position that the grid's CRS cannot show is put far outside the grid.
+    """
     assert grid.crs is not None
     if crs is not None and crs != grid.crs:
         check_convertible(crs, grid.crs)
         x, y = transformer(crs.to_2d().to_wkt(), grid.crs.to_wkt()).transform(x, y)
-    return grid.locate(
-        *(np.nan_to_num(axis, nan=1e12, posinf=1e12, neginf=1e12) for axis in (x, y))
-    )
+    x, y = (np.nan_to_num(axis, nan=1e12, posinf=1e12, neginf=1e12) for axis in (x, y))
+    return grid.locate(x, y)
 
 
 def on_grid(rows: np.ndarray, columns: np.ndarray, grid: Grid) -> np.ndarray:

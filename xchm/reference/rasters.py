@@ -1,7 +1,8 @@
-"""Reference rasters in any CRS and resolution, aggregated onto a grid."""
+"""Open reference rasters in any CRS and resolution, and aggregate them onto a grid."""
 
 import atexit
 import gc
+import math
 import os
 import re
 import warnings
@@ -29,7 +30,7 @@ from xchm.reference.labels import (
     has_format,
     no_overlap,
     note_outside,
-    places_in,
+    tiles_under,
 )
 from xchm.reference.quantities import UnitConverter, common_units, vertical_units
 from xchm.reference.spreadsheets import TEXTS
@@ -38,9 +39,9 @@ _SUFFIXES = ".tif", ".tiff", ".img", ".asc", ".jp2", ".nc", ".zarr", ".xyz"
 # The first line of an ASCII grid, or of gridded XYZ without a header.
 _GRID_TEXT = re.compile(rb"(?i)\s*(ncols\s|(-?\d+(\.\d*)?[ \t,;]+){2}-?\d+(\.\d*)?\s*\n)")
 _NODATA = "_FillValue", "nodata", "missing_value"
-_SOURCE_SIDE = 2048  # About how much of the reference is in memory at a time.
+_SOURCE_SIDE = 2048  # About this many pixels a side of the reference are in memory at a time.
 
-Extent = tuple[int, int, int, int]  # Top, bottom, left and right.
+Extent = tuple[int, int, int, int]  # The top, bottom, left and right edges, in pixels.
 
 
 class RasterSource:
@@ -66,7 +67,7 @@ def _holds_raster(name: str, layer: str | None) -> bool:
     if suffix_of(name) in TEXTS:
         with suppress(OSError), open_file(name) as file:
             return bool(_GRID_TEXT.match(file.read(200)))
-    elif suffix_of(name) == ".gpkg" and (tables := raster_tables(name)):
+    elif suffix_of(name) == ".gpkg" and (tables := _geopackage_rasters(name)):
         import pyogrio
         from pyogrio.errors import DataSourceError
 
@@ -80,7 +81,10 @@ def _holds_raster(name: str, layer: str | None) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class ReferenceRaster:
-    """``missing`` is a value that stands for none, besides those that the raster declares."""
+    """A north-up raster with its grid, which is read one window at a time.
+
+    ``missing`` is one more nodata value, besides those that the raster declares.
+    """
 
     values: xr.DataArray
     grid: Grid
@@ -96,13 +100,14 @@ class ReferenceRaster:
 
     @property
     def is_decoded(self) -> bool:
-        """Whether `read` would give the values as they are."""
+        """Say whether `read` would return the stored values unchanged."""
         attrs = self.values.attrs
         marked = any(np.isfinite(np.float32(attrs.get(key))) for key in _NODATA)
         scaled = attrs.get("scale_factor", 1) != 1 or attrs.get("add_offset")
         return not (marked or scaled or self.mask) and self.missing is None
 
     def read(self, window: Window) -> np.ndarray:
+        """Read a window in its true scale, with NaN for nodata and masked pixels."""
         values = _decode(self.values, self.name, window)
         if self.missing is not None:
             values[values == self.missing] = np.nan
@@ -123,6 +128,7 @@ def _decode(raster: xr.DataArray, name: str, window: Window) -> np.ndarray:
 
 
 def open_raster(source: Any, options: LabelOptions, grid: Grid | None) -> ReferenceRaster:
+    """Open one layer with a known CRS. A raster on the coordinates of ``grid`` may lack its CRS."""
     is_open = isinstance(source, xr.DataArray | xr.Dataset)
     name = "the reference" if is_open else public_name(source)
     raster = source if is_open else _open_file(source, options.layer)
@@ -132,7 +138,7 @@ def open_raster(source: Any, options: LabelOptions, grid: Grid | None) -> Refere
             raise LabelError(f"The reference has the variables {list(raster)}. Select one.")
         raster = next(iter(raster.values())).assign_attrs(raster.attrs)
     if transform := rotated_transform(raster):
-        raster = _turned(_one_layer(raster, name), transform, name)
+        raster = _unrotated(_one_layer(raster, name), transform, name)
     try:
         raster, own, _ = north_up(raster)
     except ValueError as error:
@@ -161,7 +167,7 @@ def _open_file(source: Any, layer: str | None) -> xr.DataArray | xr.Dataset:
     path = user_path(source) if isinstance(source, str | os.PathLike) else source
     opening: dict[str, Any] = {"mask_and_scale": True, "cache": False}
     suffix = suffix_of(path) if isinstance(path, str) else ""
-    if suffix == ".gpkg" and len(tables := raster_tables(path)) > 1:
+    if suffix == ".gpkg" and len(tables := _geopackage_rasters(path)) > 1:
         if layer not in tables:
             raise LabelError(f"{public_name(path)} holds {tables}. Pick one with layer=.")
         opening["table"] = layer
@@ -179,21 +185,23 @@ def _open_file(source: Any, layer: str | None) -> xr.DataArray | xr.Dataset:
         raise LabelError(f"Can't open {public_name(path)} as a raster. {advice}") from None
     if isinstance(raster, list):
         raise LabelError("The reference file holds several grids. Open it and pass one variable.")
-    place = raster.rio.transform()
-    if place.b or place.d:  # Its coordinates would take more memory than its pixels.
+    affine = raster.rio.transform()
+    if (
+        affine.b or affine.d
+    ):  # A rotated raster's coordinates would take more memory than its pixels.
         return raster
     x, y = (np.arange(raster.sizes[axis]) + 0.5 for axis in "xy")
-    return raster.assign_coords(x=place.c + place.a * x, y=place.f + place.e * y)
+    return raster.assign_coords(x=affine.c + affine.a * x, y=affine.f + affine.e * y)
 
 
 @cache
 def _collect_at_exit() -> None:
-    """A rasterio file that is collected while Python shuts down prints an empty error."""
+    """Free files before Python shuts down. A rasterio file freed later prints an empty error."""
     atexit.register(gc.collect)
 
 
-def raster_tables(path: str) -> list[str]:
-    """Name the rasters in a GeoPackage."""
+def _geopackage_rasters(path: str) -> list[str]:
+    """List the names of the rasters in a GeoPackage."""
     import rasterio
 
     try:
@@ -205,15 +213,15 @@ def raster_tables(path: str) -> list[str]:
 
 
 def _one_layer(raster: xr.DataArray, name: str) -> xr.DataArray:
-    raster = raster.squeeze(
-        [dim for dim in raster.dims if raster.sizes[dim] == 1 and dim not in ("y", "x")]
-    )
+    single = [dim for dim, size in raster.sizes.items() if size == 1 and dim not in ("y", "x")]
+    raster = raster.squeeze(single)
     if raster.ndim != 2:
         raise LabelError(f"There are the sizes {dict(raster.sizes)} in {name}. Select one layer.")
     return raster.transpose("y", "x")
 
 
-def _turned(raster: xr.DataArray, transform: Any, name: str) -> xr.DataArray:
+def _unrotated(raster: xr.DataArray, transform: Any, name: str) -> xr.DataArray:
+    """Resample a rotated raster onto a north-up grid."""
     values, grid = unrotate(partial(_decode, raster, name), raster.shape, transform, None)
     decoded = {*_NODATA, "scale_factor", "add_offset"}
     attrs = {key: value for key, value in raster.attrs.items() if key not in decoded}
@@ -222,13 +230,10 @@ def _turned(raster: xr.DataArray, transform: Any, name: str) -> xr.DataArray:
 
 
 def raster_labels(
-    rasters: Sequence[ReferenceRaster],
-    grid: Grid,
-    options: LabelOptions,
-    nearest: bool = False,
+    rasters: Sequence[ReferenceRaster], grid: Grid, options: LabelOptions, nearest: bool = False
 ) -> Labels:
-    """``nearest`` takes the value at each pixel's centre, in place of an aggregate."""
-    # rasterio means to hide this from its in-memory rasters, in a way that fails between threads.
+    """Aggregate rasters onto a grid. With ``nearest``, a pixel takes the value at its centre."""
+    # rasterio hides this warning for its in-memory rasters, but its way fails between threads.
     warnings.filterwarnings("ignore", "Dataset has no geotransform", module="rasterio.warp")
     windows = {raster: window for raster in rasters if (window := _overlap(raster.grid, grid))}
     if not windows:
@@ -236,26 +241,27 @@ def raster_labels(
     note_outside([raster.name for raster in rasters if raster not in windows], len(rasters))
     declared = {raster.units for raster in rasters} - {None}
     shared = declared.pop() if len(declared) == 1 else None
-    gauges = {
+    converters = {
         raster: UnitConverter.of(raster.units or shared, options, raster.grid.crs)
         for raster in windows
     }
     mosaics: list[_Mosaic] = []
-    for raster, converter in gauges.items():
-        _place(raster, converter, mosaics)
-    units = common_units(converter.units for converter in gauges.values())
-    source = partial(_read, mosaics, grid, options.quantile, nearest)
-    return Labels(grid, places_in(windows.values()), source, units)
+    for raster, converter in converters.items():
+        _add_to_mosaic(raster, converter, mosaics)
+    units = common_units(converter.units for converter in converters.values())
+    read = partial(_read_mosaics, mosaics, grid, options.quantile, nearest)
+    return Labels(grid, tiles_under(windows.values()), read, units)
 
 
 @dataclass(frozen=True, eq=False)
 class _Mosaic:
-    """Tiles whose pixels line up with ``grid``, by their extents on it. The first lies on top."""
+    """Rasters whose pixels line up with ``grid``, keyed by their extents on it."""
 
     grid: Grid
     tiles: dict[Extent, tuple[ReferenceRaster, UnitConverter]]
 
     def read(self, extent: Extent) -> np.ndarray | None:
+        """Read an extent, or return None if no raster touches it. The first raster lies on top."""
         top, bottom, left, right = extent
         values = None
         for (north, south, west, east), (raster, converter) in self.tiles.items():
@@ -264,17 +270,20 @@ class _Mosaic:
             if rows.start < rows.stop and columns.start < columns.stop:
                 if values is None:
                     values = np.full((bottom - top, right - left), np.nan, np.float32)
-                part = values[_moved(rows, top), _moved(columns, left)]
-                raw = raster.read((_moved(rows, north), _moved(columns, west)))
+                part = values[_relative_to(rows, top), _relative_to(columns, left)]
+                raw = raster.read((_relative_to(rows, north), _relative_to(columns, west)))
                 found = converter(converter.without_codes(raw))
                 np.copyto(part, found, where=np.isnan(part))
         return values
 
 
-def _place(raster: ReferenceRaster, converter: UnitConverter, mosaics: list[_Mosaic]) -> None:
+def _add_to_mosaic(
+    raster: ReferenceRaster, converter: UnitConverter, mosaics: list[_Mosaic]
+) -> None:
+    """Add a raster to the mosaic that it lines up with, or start a new mosaic."""
     own = raster.grid
     for mosaic in mosaics:
-        if extent := _lined_up(own, mosaic.grid):
+        if extent := _aligned_extent(own, mosaic.grid):
             if extent in mosaic.tiles:
                 raise LabelError(
                     f"{mosaic.tiles[extent][0].name} and {raster.name} cover the same ground, so "
@@ -285,35 +294,39 @@ def _place(raster: ReferenceRaster, converter: UnitConverter, mosaics: list[_Mos
     mosaics.append(_Mosaic(own, {(0, own.shape[0], 0, own.shape[1]): (raster, converter)}))
 
 
-def _read(
+def _read_mosaics(
     mosaics: list[_Mosaic], grid: Grid, quantile: float | None, nearest: bool, window: Window
 ) -> np.ndarray:
+    """Aggregate the mosaics onto one window of the grid, in parts that fit in memory."""
     target = grid[window]
     values = np.full(target.shape, np.nan, np.float32)
     for mosaic in mosaics:
-        centre = target[slice(0, 1), slice(0, 1)]
-        top, bottom, left, right = _edges(_bounds_in(centre, mosaic.grid), mosaic.grid)
+        pixel = target[slice(0, 1), slice(0, 1)]
+        top, bottom, left, right = _edges(_bounds_in(pixel, mosaic.grid), mosaic.grid)
         ratio = max(bottom - top, right - left, 1)  # The source's pixels across one of ours.
-        # Samples on a turned grid must be denser, to meet every pixel.
+        # Another CRS rotates the grid, so samples must be denser to meet every pixel.
         factor = int(np.ceil(ratio - 1e-6 if mosaic.grid.crs == grid.crs else 1.5 * ratio))
         side = max(_SOURCE_SIDE // factor, 1)
         for part in product(spans(target.shape[0], side), spans(target.shape[1], side)):
-            how = (1, 0.5) if nearest else (factor, quantile)
-            found = _aggregate(mosaic, target[part], *how)
+            if nearest:  # The median of one sample is that sample.
+                found = _aggregate(mosaic, target[part], factor=1, quantile=0.5)
+            else:
+                found = _aggregate(mosaic, target[part], factor, quantile)
             np.copyto(values[part], found, where=np.isnan(values[part]))
     return values
 
 
 def _aggregate(mosaic: _Mosaic, target: Grid, factor: int, quantile: float | None) -> Any:
+    """Resample a mosaic onto ``target``. A quantile is taken of ``factor``² samples per pixel."""
     from affine import Affine
     from rasterio.enums import Resampling
     from rasterio.warp import reproject
 
-    same = _lined_up(target, mosaic.grid)
-    top, _, left, _ = extent = same or _extent(target, mosaic.grid)
+    aligned = _aligned_extent(target, mosaic.grid)
+    top, _, left, _ = extent = aligned or _extent(target, mosaic.grid)
     if (values := mosaic.read(extent)) is None:
         return np.nan
-    if same:
+    if aligned:
         return values
     origin = mosaic.grid.transform @ Affine.translation(left, top)
     warp = partial(
@@ -331,21 +344,23 @@ def _aggregate(mosaic: _Mosaic, target: Grid, factor: int, quantile: float | Non
 
 
 def _overlap(source: Grid, grid: Grid) -> Window | None:
+    """Find the window of ``grid`` that ``source`` covers, if there is one."""
     # Cut the reference first: a continent's bounds don't transform into one UTM zone.
     nearby = _clipped(_extent(grid, source), source)
     return nearby and _clipped(_extent(source[nearby], grid), grid)
 
 
-def _lined_up(part: Grid, grid: Grid) -> Extent | None:
+def _aligned_extent(part: Grid, grid: Grid) -> Extent | None:
+    """Return the extent of ``part`` on ``grid``, or None if their pixels do not line up."""
     if (corner := grid.offset_of(part)) is None:
         return None
     return corner[0], corner[0] + part.shape[0], corner[1], corner[1] + part.shape[1]
 
 
 def _extent(part: Grid, grid: Grid) -> Extent:
-    """``part`` in the pixels of ``grid``, past its edges too."""
+    """Return the pixels of ``grid`` that ``part`` touches, even beyond the grid's edges."""
     top, bottom, left, right = _edges(_bounds_in(part, grid), grid)
-    return int(top // 1), int(-(-bottom // 1)), int(left // 1), int(-(-right // 1))
+    return math.floor(top), math.ceil(bottom), math.floor(left), math.ceil(right)
 
 
 def _bounds_in(grid: Grid, other: Grid) -> Bounds:
@@ -356,6 +371,7 @@ def _bounds_in(grid: Grid, other: Grid) -> Bounds:
 
 
 def _edges(bounds: Bounds, grid: Grid) -> np.ndarray:
+    """Convert bounds to the fractional top, bottom, left and right on the grid."""
     west, south, east, north = np.nan_to_num(bounds, posinf=1e9, neginf=-1e9)
     rows, columns = grid.locate(np.array([west, east]), np.array([north, south]))
     return np.concatenate([rows, columns])
@@ -368,5 +384,5 @@ def _clipped(extent: Extent, grid: Grid) -> Window | None:
     return (rows, columns) if rows.start < rows.stop and columns.start < columns.stop else None
 
 
-def _moved(span: slice, origin: int) -> slice:
+def _relative_to(span: slice, origin: int) -> slice:
     return slice(span.start - origin, span.stop - origin)

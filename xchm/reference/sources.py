@@ -208,7 +208,7 @@ def lonlat_bounds(reference: Reference, options: LabelOptions) -> Bounds:
 
     name, parts = _find_source(reference, options, SOURCES)
     if not (extents := getattr(SOURCES[name], "extents", None)):
-        raise LabelError(f"{name} may circle the globe. Name the region with bbox= or geometry=.")
+        raise LabelError(f"{name} can span the globe. Name the region with bbox= or geometry=.")
     found = extents(parts, options)
     if not found or any(part.crs is None for part in found):
         raise LabelError("The reference has no points or no CRS. Name the region with bbox=.")
@@ -234,6 +234,7 @@ def _find_source(
 def _source_of(
     part: Any, options: LabelOptions, sources: Mapping[str, LabelSource] = SOURCES
 ) -> str:
+    """Name the source that accepts one part of a reference."""
     for name in reversed(list(sources)):
         if sources[name].accepts(part, options):
             return name

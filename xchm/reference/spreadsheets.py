@@ -1,7 +1,7 @@
-"""CSV and Excel files as people save them, and the numbers that they type.
+"""Read CSV and Excel files as people save them, and parse the numbers that they type.
 
-Calamine is fast, but it holds the whole rectangle up to a sheet's last cell. One stray cell far
-from the table then takes gigabytes, so the extent is measured first.
+Calamine reads workbooks fast, but it holds the whole rectangle up to a sheet's last cell. One stray
+cell far from the table then takes gigabytes, so the extent is measured first.
 """
 
 import csv
@@ -26,35 +26,38 @@ from xchm.errors import LabelError
 
 SHEETS = (".xlsx", ".xlsm", ".xls", ".ods")
 TEXTS = (".csv", ".tsv", ".txt")
-LARGEST_FILE = 256 * 2**20
-_TITLE_ROWS = 50
+_LARGEST_FILE = 256 * 2**20
+_TITLE_ROWS = 50  # The header is looked for in this many rows.
 _MISSING = {"", "na", "n/a", "n.a.", "#n/a", "nan", "null", "none", "nd", "-", "–", "—", "--", "?"}
 _THOUSANDS_OR_DECIMALS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _SPACING = re.compile("[\\s'\u2019°]")
 
 _MOST_EMPTY_CELLS = 2_000_000
 _MOST_ODS_CELLS = 20_000_000
-_PIECE = 2**22
+_READ_BYTES = 2**22
 _ODS = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
 
 type Rows = Iterable[Sequence[Any]]
 
 
 def read_tables(path: str, is_header: Callable[[Sequence[str]], bool]) -> dict[str, pd.DataFrame]:
-    """By sheet, the cells under the first row that ``is_header`` accepts, indexed by row number."""
+    """Read each sheet's cells under the first row that ``is_header`` accepts.
+
+    The tables are keyed by the name of their sheet, and indexed by the row numbers in the file.
+    """
     from python_calamine import CalamineError
 
     name = public_name(path)
     try:
         with open_file(path) as file:
-            if file.seek(0, io.SEEK_END) > LARGEST_FILE:
+            if file.seek(0, io.SEEK_END) > _LARGEST_FILE:
                 raise LabelError(
-                    f"{name} is over {LARGEST_FILE >> 20} MiB. Split it into a folder of smaller "
+                    f"{name} is over {_LARGEST_FILE >> 20} MiB. Split it into a folder of smaller "
                     "tables, or save it as a GeoPackage."
                 )
             file.seek(0)
             if suffix_of(path) in SHEETS:
-                found = {n: _under_header(rows, is_header, "") for n, rows in sheets(file, name)}
+                found = {n: _under_header(rows, is_header, "") for n, rows in _sheets(file, name)}
                 return {title: table for title, table in found.items() if table is not None}
             tables = (_under_header(rows, is_header, mark) for mark, rows in _dialects(file.read()))
             return next(({"": table} for table in tables if table is not None), {})
@@ -65,6 +68,7 @@ def read_tables(path: str, is_header: Callable[[Sequence[str]], bool]) -> dict[s
 
 
 def _dialects(content: bytes) -> Iterator[tuple[str, Rows]]:
+    """Decode a text file, and yield its rows as split by each possible delimiter."""
     from charset_normalizer import from_bytes
 
     text = str(from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best())
@@ -76,7 +80,7 @@ def _dialects(content: bytes) -> Iterator[tuple[str, Rows]]:
 def _under_header(
     rows: Rows, is_header: Callable[[Sequence[str]], bool], delimiter: str
 ) -> pd.DataFrame | None:
-    """Keep only the columns that have a name. ``delimiter`` is empty for a workbook."""
+    """Find the header, and return the named columns. ``delimiter`` is empty for a workbook."""
     numbered = enumerate(rows, 1)
     headers = ([str(cell).strip() for cell in row] for _, row in islice(numbered, _TITLE_ROWS))
     if (names := next(filter(is_header, headers), None)) is None:
@@ -91,19 +95,21 @@ def _under_header(
             )
         if row:
             index.append(number)
-            cells.append(pick(row) if len(row) >= width else [_at(row, i) for i in named])
-    cells = cells if len(named) > 1 else [c if isinstance(c, list) else [c] for c in cells]
+            cells.append(pick(row) if len(row) >= width else [_cell_or_none(row, i) for i in named])
+    if len(named) == 1:  # itemgetter then returns a bare cell.
+        cells = [c if isinstance(c, list) else [c] for c in cells]
     table = pd.DataFrame(cells, index, [names[i] for i in named], dtype=object)
     table.attrs["delimiter"] = delimiter
-    return table[table.iloc[:, 0].astype(str).str.strip() != names[named[0]]]
+    repeats_header = table.iloc[:, 0].astype(str).str.strip() == names[named[0]]
+    return table[~repeats_header]
 
 
-def _at(row: Sequence[Any], index: int) -> Any:
+def _cell_or_none(row: Sequence[Any], index: int) -> Any:
     return row[index] if index < len(row) else None
 
 
-def sheets(file: IO[bytes], name: str) -> Iterator[tuple[str, Rows]]:
-    """Give each sheet's name and rows. The rows must be read before the next sheet is taken."""
+def _sheets(file: IO[bytes], name: str) -> Iterator[tuple[str, Rows]]:
+    """Yield each sheet's name and rows. The rows must be read before the next sheet is taken."""
     from python_calamine import CalamineWorkbook
 
     if is_zipfile(file):
@@ -111,7 +117,7 @@ def sheets(file: IO[bytes], name: str) -> Iterator[tuple[str, Rows]]:
             if "content.xml" in archive.namelist():
                 _check_ods(archive, name)
             elif any(_is_sparse(archive, member) for member in archive.namelist()):
-                yield from _streamed(file)
+                yield from _streamed_sheets(file)
                 return
     file.seek(0)
     with CalamineWorkbook.from_filelike(file) as book:
@@ -121,13 +127,14 @@ def sheets(file: IO[bytes], name: str) -> Iterator[tuple[str, Rows]]:
 
 
 def _is_sparse(archive: ZipFile, member: str) -> bool:
+    """Say whether a member of an XLSX file is a sheet whose rectangle is huge and nearly empty."""
     from openpyxl.utils import column_index_from_string
 
     if not re.fullmatch(r"xl/worksheets/[^/]*\.xml", member):
         return False
     rows, columns, piece = 0, 26, b""
     with archive.open(member) as sheet:
-        while more := sheet.read(_PIECE):
+        while more := sheet.read(_READ_BYTES):
             piece = piece[-100:] + more  # A tag may lie across two pieces.
             rows = max([rows, *map(int, re.findall(rb"row [^>]*?\br=.(\d+)", piece))])
             for letters in set(re.findall(rb" r=.([A-Z]{2,3})\d", piece)):
@@ -135,7 +142,8 @@ def _is_sparse(archive: ZipFile, member: str) -> bool:
     return rows * columns > max(_MOST_EMPTY_CELLS, archive.getinfo(member).file_size)
 
 
-def _streamed(file: IO[bytes]) -> Iterator[tuple[str, Rows]]:
+def _streamed_sheets(file: IO[bytes]) -> Iterator[tuple[str, Rows]]:
+    """Yield the sheets through openpyxl, which is slow but holds only one row at a time."""
     import openpyxl
     from openpyxl.cell.cell import ERROR_CODES
 
@@ -148,6 +156,7 @@ def _streamed(file: IO[bytes]) -> Iterator[tuple[str, Rows]]:
 
 
 def _check_ods(archive: ZipFile, name: str) -> None:
+    """Refuse an ODS file with a cell so far from the table that reading would exhaust memory."""
     row = column = width = 0
     with archive.open("content.xml") as content:
         for _, element in ElementTree.iterparse(content):
@@ -168,26 +177,26 @@ def _check_ods(archive: ZipFile, name: str) -> None:
 
 
 def to_numbers(table: pd.DataFrame, small: Collection[str] = ()) -> list[np.ndarray]:
-    """Each column as floats, with decimal points or commas, and NaN where it says none.
+    """Convert each column to floats, with NaN for missing cells. Decimal commas are accepted.
 
     The columns in ``small`` never reach a thousand, so 1.250 has a decimal point there.
     """
     columns = [column for _, column in table.items()]
-    texts = [_typed(column) for column in columns]
+    texts = [_text_cells(column) for column in columns]
     proven = [_decimal_marks(text) for text in texts]
     numbers = []
     for column, text, own in zip(columns, texts, proven, strict=True):
         marks = own or set().union(*proven)
         if not marks and (column.name in small or not _may_be_grouped(text, table)):
             marks = {"."}
-        unproven = {".", ","} - marks
-        # Here and below, a cheap test spares most cells the patterns.
-        doubtful = [c[-4:-3] in unproven and _is_doubtful(c) for c in text.tolist()]
+        cells, unproven = text.tolist(), {".", ","} - marks
+        # Here and below, a cheap test comes first, so that few cells need the slow patterns.
+        doubtful = [c[-4:-3] in unproven and _is_doubtful(c) for c in cells]
         refuse_cells(
             column[text.index[np.array(doubtful, bool)]],
             "which may have a decimal mark or a thousands separator. Save the numbers plain",
         )
-        plain = [_plain(c) if "," in c or c.count(".") > 1 else c for c in text.tolist()]
+        plain = [_with_decimal_point(c) if "," in c or c.count(".") > 1 else c for c in cells]
         parsed = pd.to_numeric(pd.Series(plain, text.index, object), errors="coerce")
         refuse_cells(
             column[parsed.index[parsed.isna()]], "which is no number. Correct or empty the cell"
@@ -197,8 +206,8 @@ def to_numbers(table: pd.DataFrame, small: Collection[str] = ()) -> list[np.ndar
     return numbers
 
 
-def _typed(column: pd.Series) -> pd.Series:
-    """The cells that hold text, without spacing."""
+def _text_cells(column: pd.Series) -> pd.Series:
+    """Return the cells that hold text, without spaces and with a plain minus sign."""
     if pd.api.types.is_numeric_dtype(column):
         return pd.Series([], dtype=object)
     typed = [isinstance(c, str) and c.strip().lower() not in _MISSING for c in column.tolist()]
@@ -209,6 +218,8 @@ def _typed(column: pd.Series) -> pd.Series:
 
 
 def _decimal_marks(text: pd.Series) -> set[str]:
+    """Find the marks that some cell proves to be decimal marks, as 12,5 does and 1,250 does not."""
+
     def proves(mark: str, cell: str) -> bool:
         return not _is_doubtful(cell) and bool(re.fullmatch(rf"[^{mark}]*[{mark}]\d+", cell))
 
@@ -218,7 +229,8 @@ def _decimal_marks(text: pd.Series) -> set[str]:
 def _may_be_grouped(text: pd.Series, table: pd.DataFrame) -> bool:
     """Say whether points may separate thousands, in a column where no cell settles it.
 
-    Semicolons come from countries that write so. And three decimals would be given to 980 too.
+    Files with semicolons come from countries that write thousands so. And a writer who gave three
+    decimals to 1.250 would have given them to 980 too.
     """
     cells = text.tolist()
     bare = [cell for cell in cells if cell.isdigit() and cell != "0"]
@@ -231,10 +243,10 @@ def _is_doubtful(cell: str) -> bool:
     return bool(_THOUSANDS_OR_DECIMALS.fullmatch(cell))
 
 
-def _plain(cell: str) -> str:
-    """The last mark is the decimal one, unless it occurs twice.
+def _with_decimal_point(cell: str) -> str:
+    """Rewrite a number for Python. The last mark is the decimal one, unless it occurs twice.
 
-    >>> _plain("1.234,5"), _plain("1,234,567")
+    >>> _with_decimal_point("1.234,5"), _with_decimal_point("1,234,567")
     ('1234.5', '1234567')
     """
     if grouped := re.fullmatch(r"[+-]?\d{1,3}([.,])\d{3}(?:\1\d{3})+", cell):
@@ -247,6 +259,7 @@ def is_missing(cell: Any) -> bool:
 
 
 def refuse_cells(cells: pd.Series, problem: str) -> None:
+    """Raise an error that names the first of these cells, if there is any."""
     if len(cells):
         raise LabelError(
             f"Row {cells.index[0]} has {cells.iloc[0]!r} under {cells.name!r}, {problem}."
