@@ -1,4 +1,10 @@
-"""Reading orthophotos and plots as people have them."""
+"""Reading orthophotos and plots as people have them, and what the methods load and share."""
+
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 
 import geopandas
 import numpy as np
@@ -9,9 +15,11 @@ import rioxarray
 
 import xchm
 from xchm import CubeError, LabelError
+from xchm.drone import regressors
 from xchm.drone.field_plots import read_plots
+from xchm.drone.methods import PlotSettings, make_learner
 from xchm.drone.orthophoto import ResampledOrthophoto, open_orthophoto
-from xchm.drone.plot_dataset import open_plot_dataset
+from xchm.drone.plot_dataset import PlotSplit, open_plot_dataset
 
 BANDS = "red", "green", "blue", "nir"
 
@@ -32,6 +40,10 @@ def write(path, ortho, values=None, names=BANDS, mask=None, **profile):
     return path
 
 
+def fit(ortho, plots, targets, size, **options):
+    return xchm.fit_plots(ortho, plots, targets=targets, size=size, **options)
+
+
 def pixels(source, bands=None, used=BANDS):
     return ResampledOrthophoto(open_orthophoto(source, bands), used, 0.05, 1.0).read(
         (0, 0), (120, 120)
@@ -40,9 +52,14 @@ def pixels(source, bands=None, used=BANDS):
 
 def test_bands_go_by_name_whatever_their_order_depth_or_container(meadow, tmp_path):
     ortho, expected = meadow[0], meadow[0].values / np.float32(255)
-    turned = ortho.values[::-1]
+    backwards = ortho.values[::-1]
     sources = [
-        write(tmp_path / "a.tif", ortho, turned, ["Near infrared", "Blue", "GREEN", "Red (660)"]),
+        write(
+            tmp_path / "a.tif",
+            ortho,
+            backwards,
+            ["Near infrared", "Blue", "GREEN", "Red (660)"],
+        ),
         write(tmp_path / "b.tif", ortho, ortho.values.astype(np.uint16) * 257),
         write(tmp_path / "c.tif", ortho, expected),
         rioxarray.open_rasterio(tmp_path / "a.tif", masked=True, chunks=50).isel(band=[1, 0, 3, 2]),
@@ -52,25 +69,25 @@ def test_bands_go_by_name_whatever_their_order_depth_or_container(meadow, tmp_pa
     ]
     for source in sources:
         np.testing.assert_allclose(pixels(source), expected, rtol=1e-6)
-    unnamed = write(tmp_path / "d.tif", ortho, turned, None)
+    unnamed = write(tmp_path / "d.tif", ortho, backwards, None)
     np.testing.assert_allclose(pixels(unnamed, BANDS[::-1]), expected, rtol=1e-6)
 
 
 def test_bands_are_never_guessed(meadow, tmp_path):
     ortho, plots = meadow
     with pytest.raises(CubeError, match=r"alpha band .* looks like imagery.*bands="):
-        open_orthophoto(write(tmp_path / "a.tif", ortho, names=None), None)
+        fit(write(tmp_path / "a.tif", ortho, names=None), plots, "cover", 1)
     deep = write(tmp_path / "b.tif", ortho, ortho.values.astype(np.uint16), None)
     with pytest.raises(CubeError, match=r"doesn't say what band 1 is.*bands="):
-        open_plot_dataset(deep, plots, "cover", 1)
+        fit(deep, plots, "cover", 1)
     with pytest.raises(CubeError, match="has 4 bands"):
-        open_orthophoto(deep, ["red", "green", "blue"])
+        fit(deep, plots, "cover", 1, bands=["red", "green", "blue"])
     with pytest.raises(CubeError, match="called red"):
-        open_orthophoto(deep, ["red", "red", "green", "blue"])
+        fit(deep, plots, "cover", 1, bands=["red", "red", "green", "blue"])
     with pytest.raises(CubeError, match="needs red, green and blue, or nir"):
-        open_plot_dataset(deep, plots, "cover", 1, bands=["red", "red edge", "blue", "nir"])
+        fit(deep, plots, "cover", 1, bands=["red", "red edge", "blue", "nir"])
     with pytest.raises(CubeError, match="Can't open"):
-        open_orthophoto(tmp_path / "none.tif", None)
+        fit(tmp_path / "none.tif", plots, "cover", 1)
 
 
 @pytest.mark.parametrize("kind", ["alpha", "nodata", "mask", "black"])
@@ -98,14 +115,14 @@ def test_reflectance_with_nodata_in_one_band(meadow, tmp_path):
 
 
 def test_finer_imagery_is_averaged_and_coarser_refused(meadow):
-    photo = open_orthophoto(meadow[0], None)
+    orthophoto = open_orthophoto(meadow[0], None)
     expected = meadow[0].coarsen(x=3, y=3).mean().values / 255
-    found = ResampledOrthophoto(photo, BANDS, 0.15, 1.0).read((-1, 38), (3, 4))
+    found = ResampledOrthophoto(orthophoto, BANDS, 0.15, 1.0).read((-1, 38), (3, 4))
     np.testing.assert_allclose(found[:, 1:, :2], expected[:, :2, 38:], rtol=1e-5)
     assert np.isnan(found[:, 0]).all()
     assert np.isnan(found[..., 2:]).all()
     with pytest.raises(CubeError, match=r"pixels of 0\.02 m.* are 0\.05 m"):
-        ResampledOrthophoto(photo, BANDS, 0.02, 1.0)
+        ResampledOrthophoto(orthophoto, BANDS, 0.02, 1.0)
 
 
 def test_points_and_polygons_in_any_crs_give_the_same_tiles(meadow, tmp_path):
@@ -138,23 +155,23 @@ def test_plots_that_cant_be_placed_are_named(meadow):
 
     far = changed(3, x=plots.x[3] + 50)
     with pytest.raises(LabelError, match=r"Outside.*: plot P4\. .*skip_outside"):
-        open_plot_dataset(ortho, far, "cover", 1)
+        fit(ortho, far, "cover", 1)
     with pytest.warns(UserWarning, match="plot P4"):
         assert len(open_plot_dataset(ortho, far, "cover", 1, skip_outside=True).labels) == 23
     with pytest.raises(LabelError, match="plot P6 look swapped"):
-        open_plot_dataset(ortho, changed(5, x=plots.y[5], y=plots.x[5]), "cover", 1)
+        fit(ortho, changed(5, x=plots.y[5], y=plots.x[5]), "cover", 1)
     with pytest.raises(LabelError, match="No position is given for plot P8"):
-        open_plot_dataset(ortho, changed(7, x=np.nan, y=np.nan), "cover", 1)
+        fit(ortho, changed(7, x=np.nan, y=np.nan), "cover", 1)
     with pytest.raises(LabelError, match=r"row 0, .* and 12 more.*crs="):
-        open_plot_dataset(ortho, plots.drop(columns="plot"), "cover", 1, crs="EPSG:32630")
+        fit(ortho, plots.drop(columns="plot"), "cover", 1, crs="EPSG:32630")
     with pytest.raises(LabelError, match=r"which column is 'volume'.*cover"):
-        open_plot_dataset(ortho, plots, "volume", 1)
+        fit(ortho, plots, "volume", 1)
     with pytest.raises(LabelError, match="cover has 10 plots"):
-        open_plot_dataset(ortho, plots[:10], "cover", 1)
+        fit(ortho, plots[:10], "cover", 1)
     with pytest.raises(LabelError, match="names differ"):
-        open_plot_dataset(ortho, plots, {"a": "cover", "a_variance": "height"}, 1)
+        fit(ortho, plots, {"a": "cover", "a_variance": "height"}, 1)
     with pytest.raises(CubeError, match=r"2\.0 px wide.*size=0\.4"):
-        open_plot_dataset(ortho, plots, "cover", 0.1)
+        fit(ortho, plots, "cover", 0.1)
 
 
 def test_the_kalahari_plots_read_the_same_however_they_are_saved(real_data, tmp_path):
@@ -190,3 +207,36 @@ def test_real_orthophotos_name_their_bands(real_data):
     }
     for file, bands in names.items():
         assert tuple(open_orthophoto(real_data / "uav" / f"{file}.tif", None).names) == bands
+
+
+def test_splits_that_train_side_by_side_pretrain_the_autoencoder_once(meadow, monkeypatch):
+    decoders, build = [], regressors.decoder
+
+    def slow_decoder(bands):
+        time.sleep(0.2)  # The other thread then asks for the same network.
+        decoders.append(build(bands))
+        return decoders[-1]
+
+    monkeypatch.setattr(regressors, "decoder", slow_decoder)
+    settings = PlotSettings(device="cpu", max_steps=1, unlabelled=24)
+    learn = make_learner("autoencoder", open_plot_dataset(*meadow, "cover", 1), settings)
+    number = np.arange(24)
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(learn, [PlotSplit(number > 3, number < 3, number == 3)] * 2)
+    assert len(decoders) == 1
+    np.testing.assert_array_equal(first.estimates, second.estimates)
+
+
+def test_a_forest_predicts_without_scikit_learn(meadow, tmp_path):
+    xchm.fit_plots(*meadow, targets="cover").save(path := tmp_path / "model.safetensors")
+    program = (
+        "import sys; sys.modules['sklearn'] = None; import xchm\n"
+        "ortho, _ = xchm.sample.meadow(2, pixel=0.05, plots=1)\n"
+        "assert xchm.predict(ortho, sys.argv[1]).cover.notnull().all()"
+    )
+    subprocess.run([sys.executable, "-c", program, path], check=True)
+
+
+def test_compare_methods_shows_every_option_with_its_default():
+    expected = asdict(PlotSettings()) | open_plot_dataset.__kwdefaults__
+    assert expected.items() <= xchm.compare_methods.__kwdefaults__.items()

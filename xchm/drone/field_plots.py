@@ -17,17 +17,20 @@ from xchm.reference.points import on_grid, pixel_positions
 from xchm.reference.quantities import UnitConverter
 from xchm.reference.spreadsheets import is_missing
 
-MOST_PLOTS, MOST_TARGETS = 2000, 12  # Their forests then fit in a model file.
-Targets = str | Sequence[str] | Mapping[str, str]
+MOST_PLOTS, MOST_TARGETS = 2000, 12  # With more, the forests would not fit in a model file.
+_DEFAULT_SIZE = 1.0  # The side in metres of a plot that is given as a point.
+_MOST_SIZE_RATIO = 1.5  # Between the sides of the largest and the smallest polygon.
+_LEAST_VISIBLE = 0.5  # A plot is used only if this share of it has imagery.
 
-_DEFAULT_SIZE = 1.0
-_MOST_UNEQUAL = 1.5
-_LEAST_SEEN = 0.5
+Targets = str | Sequence[str] | Mapping[str, str]
 
 
 @dataclass(frozen=True, eq=False)
 class Plots:
-    """``values`` has a column a target and NaN for gaps. Points have ``shapes`` without area."""
+    """Field plots as the user's table gives them.
+
+    ``values`` has one column for each target, with NaN for gaps. ``shapes`` are points or polygons.
+    """
 
     names: np.ndarray
     shapes: np.ndarray
@@ -46,35 +49,34 @@ def read_plots(
     layer: str | None = None,
     site_column: str | None = None,
 ) -> Plots:
-    """Rows without any of the targets are left out."""
+    """Read the plots' positions and targets. Rows that have none of the targets are left out."""
     import shapely
 
     wanted, units = _variables(targets), units or {}
     if not isinstance(units, Mapping) or units.keys() - wanted.keys():
         raise LabelError(f"units= maps some of {list(wanted)} to units; got {units!r}.")
-    survey = PointTable.open(source, LabelOptions(crs=crs, layer=layer))
-    # A sward's canopy_height is measured in centimetres, and is mapped in them.
-    readings = {
-        columns.named_column(survey.others, column): LabelOptions(
-            name, units.get(name), as_stated=True
-        )
-        for name, column in wanted.items()
-    }
-    if len(readings) < len(wanted):
+    point_table = PointTable.open(source, LabelOptions(crs=crs, layer=layer))
+    # The canopy_height of grass is measured in centimetres, and is mapped in them too.
+    options = {}
+    for name, column in wanted.items():
+        own = LabelOptions(name, units.get(name), as_stated=True)
+        options[columns.named_column(point_table.others, column)] = own
+    if len(options) < len(wanted):
         raise LabelError(f"Two of the targets {list(wanted)} name the same column. Drop one.")
-    shapes, found = survey.shapes(readings)
-    crs = survey.crs_of(*shapely.get_coordinates(shapes).T)
-    table, gauges = pd.DataFrame(), {}
-    for label_options, (values, stated) in zip(readings.values(), found, strict=True):
-        converter = gauges[label_options.target] = UnitConverter.of(stated, label_options, crs)
-        table[label_options.target] = converter(converter.without_codes(values))
-    measured, names = table.notna().any(axis=1).to_numpy(), _names(survey)
+    shapes, found = point_table.shapes(options)
+    crs = point_table.crs_of(*shapely.get_coordinates(shapes).T)
+    table, target_units = pd.DataFrame(), {}
+    for own, (values, stated) in zip(options.values(), found, strict=True):
+        converter = UnitConverter.of(stated, own, crs)
+        target_units[own.target] = converter.units
+        table[own.target] = converter(converter.without_codes(values))
+    measured, names = table.notna().any(axis=1).to_numpy(), _names(point_table)
     placed = np.isfinite(shapely.bounds(shapes)).all(1)
     # Under the last plot, a number with neither a position nor a name is a total.
     below = ~np.logical_or.accumulate(placed[::-1])[::-1] & placed.any()
-    nameless = True if (ids := survey.ids) is None else ids.map(is_missing).to_numpy(bool)
+    nameless = True if (ids := point_table.ids) is None else ids.map(is_missing).to_numpy(bool)
     if (totals := measured & below & nameless).any():
-        warn(f"These rows are left out as totals: {list_some(survey.table.index[totals])}.")
+        warn(f"These rows are left out as totals: {list_some(point_table.table.index[totals])}.")
         measured = measured & ~totals
     if measured.sum() > MOST_PLOTS:
         raise LabelError(f"There are {measured.sum():,} plots. Select at most {MOST_PLOTS:,}.")
@@ -84,20 +86,14 @@ def read_plots(
         )
     sites = None
     if site_column is not None:
-        sites = _texts(survey.table[columns.named_column(survey.others, site_column)])[measured]
+        column = columns.named_column(point_table.others, site_column)
+        sites = _texts(point_table.table[column])[measured]
     table = table[measured].reset_index(drop=True)
-    return Plots(
-        names[measured],
-        shapes[measured],
-        crs,
-        table,
-        {n: g.units for n, g in gauges.items()},
-        sites,
-    )
+    return Plots(names[measured], shapes[measured], crs, table, target_units, sites)
 
 
 def _variables(targets: Targets) -> dict[str, str]:
-    """Each variable's column.
+    """Map the name of each variable to its column.
 
     >>> _variables(["total_AGB (g)", "Cover, %"]), _variables({"agb": "AGB_g_m_2"})
     ({'total_AGB': 'total_AGB (g)', 'Cover': 'Cover, %'}, {'agb': 'AGB_g_m_2'})
@@ -118,31 +114,33 @@ def _variables(targets: Targets) -> dict[str, str]:
 
 
 def variable_name(column: str) -> str:
+    """Make a variable's name from a column's, without units or punctuation."""
     return "_".join(re.findall(r"\w+", re.sub(r"[(\[].*", "", str(column))))
 
 
-def _names(survey: PointTable) -> np.ndarray:
-    if (ids := survey.ids) is not None:
+def _names(point_table: PointTable) -> np.ndarray:
+    """Name each plot for messages, by its ID or else by its row."""
+    if (ids := point_table.ids) is not None:
         return np.array([f"plot {text}" for text in _texts(ids)])
-    return np.array([f"row {number}" for number in survey.table.index])
+    return np.array([f"row {number}" for number in point_table.table.index])
 
 
 def _texts(column: pd.Series) -> np.ndarray:
-    """A spreadsheet's 7.0 is a CSV's 7."""
+    """Convert cells to text, so that 7.0 in a spreadsheet equals 7 in a CSV file."""
     return np.array([str(cell).strip().removesuffix(".0") for cell in column])
 
 
-def plot_size(plots: Plots, photo: Orthophoto) -> float:
-    """The side of a square as large as the typical polygon, in metres."""
+def plot_size(plots: Plots, orthophoto: Orthophoto) -> float:
+    """Return the side in metres of a square that is as large as the typical polygon."""
     import shapely
 
-    shapes = shapely.transform(
-        plots.shapes, lambda xy: _locate(xy[:, 0], xy[:, 1], plots.crs, photo) * photo.metres
-    )
-    sides = shapely.area(shapes) ** 0.5
+    def in_metres(xy: np.ndarray) -> np.ndarray:
+        return _locate(xy[:, 0], xy[:, 1], plots.crs, orthophoto) * orthophoto.metres
+
+    sides = shapely.area(shapely.transform(plots.shapes, in_metres)) ** 0.5
     if not sides.any():
         return _DEFAULT_SIZE
-    if sides.max() > _MOST_UNEQUAL * sides.min():
+    if sides.max() > _MOST_SIZE_RATIO * sides.min():
         raise LabelError(
             f"The plots' sides run from {sides.min():.2g} to {sides.max():.2g} m, and a model "
             "reads squares of one size. Choose it with size=."
@@ -150,39 +148,38 @@ def plot_size(plots: Plots, photo: Orthophoto) -> float:
     return float(f"{np.median(sides):.3g}")
 
 
-def place(
+def locate_plots(
     plots: Plots, orthophotos: Sequence[ResampledOrthophoto], side: int, skip_outside: bool
 ) -> tuple[np.ndarray, PlotPositions, np.ndarray]:
-    """Which plots are kept, their places and their tiles. The fullest view of each is taken."""
+    """Find each plot in the orthophoto that shows most of it, and cut out its tile.
+
+    The result is a mask of the plots that are kept, their positions, and their tiles.
+    """
     import shapely
 
     x, y = shapely.get_coordinates(shapely.centroid(plots.shapes)).T
     found = PlotPositions(np.zeros(len(x), int), np.zeros((len(x), 2)))
     tiles = np.zeros((len(x), len(orthophotos[0].bands), side, side), np.float32)
-    seen, swapped = np.zeros(len(x)), np.zeros(len(x), bool)
+    visible, swapped = np.zeros(len(x)), np.zeros(len(x), bool)
     for number, resampled in enumerate(orthophotos):
-        photo = resampled.photo
-        swapped |= on_grid(*pixel_positions(y, x, plots.crs, photo.grid), photo.grid)
-        centres = _locate(x, y, plots.crs, photo)
-        for plot in np.flatnonzero(on_grid(centres[:, 0], centres[:, 1], photo.grid) & (seen < 1)):
+        orthophoto, grid = resampled.photo, resampled.photo.grid
+        swapped |= on_grid(*pixel_positions(y, x, plots.crs, grid), grid)
+        centres = _locate(x, y, plots.crs, orthophoto)
+        for plot in np.flatnonzero(on_grid(centres[:, 0], centres[:, 1], grid) & (visible < 1)):
             tile = resampled.tile(centre := centres[plot] / resampled.ratios, side)
-            if (share := np.isfinite(tile[0]).mean()) > seen[plot]:
-                seen[plot], tiles[plot] = share, tile
+            if (share := np.isfinite(tile[0]).mean()) > visible[plot]:
+                visible[plot], tiles[plot] = share, tile
                 found.photos[plot], found.centres[plot] = number, centre
-    kept = seen >= _LEAST_SEEN
-    if (turned := swapped & ~kept).any():
-        raise LabelError(
-            f"The coordinates of {list_some(plots.names[turned])} look swapped. Exchange them."
-        )
-    if not kept.all():
-        problem = (
-            f"Outside the orthophoto, or mostly on its nodata: {list_some(plots.names[~kept])}."
-        )
+    kept = visible >= _LEAST_VISIBLE
+    if names := list_some(plots.names[swapped & ~kept]):
+        raise LabelError(f"The coordinates of {names} look swapped. Exchange them.")
+    if names := list_some(plots.names[~kept]):
+        problem = f"Outside the orthophoto, or mostly on its nodata: {names}."
         if not kept.any():
             raise LabelError(
                 f"{problem} The plots span {shapely.total_bounds(plots.shapes).tolist()}, and "
-                f"{photo.name} {list(photo.grid.bounds)} in {photo.grid.crs}. Pass the plots' "
-                "own CRS, as crs='EPSG:2154'."
+                f"{orthophoto.name} {list(grid.bounds)} in {grid.crs}. Pass the plots' own CRS, "
+                "as crs='EPSG:2154'."
             )
         if not skip_outside:
             raise LabelError(f"{problem} Correct the positions, or pass skip_outside=True.")
@@ -192,7 +189,11 @@ def place(
 
 @dataclass(frozen=True, eq=False)
 class PlotPositions:
-    """Squares: each one's orthophoto, and its centre's row and column in the model's pixels."""
+    """Where square plots or tiles lie.
+
+    ``photos`` holds the number of each one's orthophoto. ``centres`` holds the row and column of
+    its centre there, in the model's pixels.
+    """
 
     photos: np.ndarray
     centres: np.ndarray
@@ -206,20 +207,19 @@ class PlotPositions:
     def overlap(
         self, others: PlotPositions, orthophotos: Sequence[ResampledOrthophoto], reach: float
     ) -> np.ndarray:
-        """Which lie within ``reach`` pixels of any of the others, seen in whichever orthophoto."""
+        """Mark those within ``reach`` pixels of any of the others, even in another orthophoto."""
         from scipy.spatial import KDTree
 
         near = np.zeros(len(self), bool)
         for own in np.unique(self.photos):
-            tree = KDTree(others.seen_in(own, orthophotos))
-            near[self.photos == own] = (
-                tree.query(self.centres[self.photos == own], p=np.inf)[0] < reach
-            )
+            here, tree = self.photos == own, KDTree(others._centres_in(own, orthophotos))
+            near[here] = tree.query(self.centres[here], p=np.inf)[0] < reach
         return near
 
-    def seen_in(self, photo: int, orthophotos: Sequence[ResampledOrthophoto]) -> np.ndarray:
-        centres, target = self.centres.copy(), orthophotos[photo]
-        for other in set(self.photos.tolist()) - {photo}:
+    def _centres_in(self, number: int, orthophotos: Sequence[ResampledOrthophoto]) -> np.ndarray:
+        """Convert all centres to the rows and columns of one orthophoto."""
+        centres, target = self.centres.copy(), orthophotos[number]
+        for other in set(self.photos.tolist()) - {number}:
             grid, theirs = orthophotos[other].photo.grid, self.photos == other
             rows, columns = (centres[theirs] * orthophotos[other].ratios).T
             x, y = grid.transform @ (columns, rows)
@@ -227,5 +227,5 @@ class PlotPositions:
         return centres
 
 
-def _locate(x: np.ndarray, y: np.ndarray, crs: Any, photo: Orthophoto) -> np.ndarray:
-    return np.stack(pixel_positions(x, y, crs, photo.grid), -1)
+def _locate(x: np.ndarray, y: np.ndarray, crs: Any, orthophoto: Orthophoto) -> np.ndarray:
+    return np.stack(pixel_positions(x, y, crs, orthophoto.grid), -1)

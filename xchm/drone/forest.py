@@ -1,41 +1,39 @@
 """Model A of Kröber et al. (2023): random forests, stored as plain arrays and not as pickles."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from typing import Any
 
 import numpy as np
-from dask.system import CPU_COUNT
-from sklearn.ensemble import RandomForestRegressor
 
+from xchm.core.parallel import thread_pool
 from xchm.drone.features import Features, plant_levels
 from xchm.drone.methods import Fitted, PlotSettings, quarters
 from xchm.drone.plot_dataset import PlotDataset, PlotSplit
 
 Array = np.ndarray
-_PARTS = "roots", "children", "features", "values"
 
+_PARTS = "roots", "children", "features", "values"  # The arrays that store a forest.
+# The hyperparameters that are tried.
 _GRID = [{"max_features": f, "min_samples_leaf": n} for f, n in product((0.1, 0.4), (1, 4))]
 _TRIAL_TREES, _TREES = 50, 200
 
 
 class ForestLearner:
+    """Computes the plots' features once, and then fits one forest for each target and split."""
+
     def __init__(self, dataset: PlotDataset, settings: PlotSettings) -> None:
         self.dataset, self.seed = dataset, settings.seed
         features = Features(dataset.bands, dataset.side, plant_levels(dataset.tiles, dataset.bands))
-        with ThreadPoolExecutor(CPU_COUNT) as pool:
+        with thread_pool("features") as pool:
             sums = [list(pool.map(features.sums, part)) for part in quarters(dataset.tiles)]
         self.features = features.finish(np.sum(sums, 0))
 
     def __call__(self, split: PlotSplit) -> Fitted:
-        """Trees leave out their own validation plots, so both parts serve to train and to tune."""
+        """Fit on the training and validation plots together, as the tuning is out of bag."""
         weights, estimates, chosen = dict[str, np.ndarray](), [], {}
-        for number, (name, labels) in enumerate(
-            zip(self.dataset.units, self.dataset.labels.T, strict=True)
-        ):
+        for number, name in enumerate(self.dataset.units):
+            labels = self.dataset.labels[:, number]
             known = (split.training | split.validation) & np.isfinite(labels)
             trees, chosen[name] = tuned_forest(self.features[known], labels[known], self.seed)
             weights |= {f"{number}.{part}": values for part, values in trees.items()}
@@ -43,10 +41,9 @@ class ForestLearner:
         return Fitted(weights, np.stack(estimates, 1), chosen)
 
 
-def tuned_forest(
-    features: np.ndarray, labels: np.ndarray, seed: int
-) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """By the squared error out of bag."""
+def tuned_forest(features: Array, labels: Array, seed: int) -> tuple[dict[str, Array], dict]:
+    """Fit a forest with the hyperparameters that have the least squared error out of bag."""
+    from sklearn.ensemble import RandomForestRegressor  # Prediction does without it.
 
     def score(options: dict[str, Any]) -> float:
         forest = RandomForestRegressor(_TRIAL_TREES, oob_score=True, random_state=seed, **options)
@@ -58,7 +55,10 @@ def tuned_forest(
 
 
 def flatten(forest: Any) -> dict[str, Array]:
-    """From scikit-learn's. A leaf is its own child, and its value stands for the threshold."""
+    """Convert scikit-learn's forest to plain arrays.
+
+    A leaf is its own child. ``values`` holds a leaf's prediction, or a branch's threshold.
+    """
     trees = [estimator.tree_ for estimator in forest.estimators_]
     roots = np.cumsum([0, *(tree.node_count for tree in trees[:-1])])
     children, values = [], []
@@ -75,23 +75,18 @@ def flatten(forest: Any) -> dict[str, Array]:
 
 
 class Forests:
-    """One a target, with weights named ``<target's number>.<part>``."""
+    """Predicts with one forest for each target. Weights are named ``<target's number>.<part>``."""
 
     def __init__(self, features: Features, weights: Mapping[str, Array], targets: int) -> None:
         self.features = features
-        self._nothing = features.sums(np.full((len(features.bands), 2, 2), np.nan, np.float32))
+        self._no_sums = features.sums(np.full((len(features.bands), 2, 2), np.nan, np.float32))
         self.forests = [{part: weights[f"{i}.{part}"] for part in _PARTS} for i in range(targets)]
         for trees in self.forests:
-            _check(trees, features.finish(self._nothing[None] + 1).shape[1])
+            _check_trees(trees, features.finish(self._no_sums[None] + 1).shape[1])
 
     def digest(self, quarters: Array) -> Array:
-        seen = np.isfinite(quarters[:, 0]).any((1, 2))
-        return np.array(
-            [
-                self.features.sums(q) if s else self._nothing
-                for q, s in zip(quarters, seen, strict=True)
-            ]
-        )
+        has_imagery = zip(quarters, np.isfinite(quarters[:, 0]).any((1, 2)), strict=True)
+        return np.array([self.features.sums(q) if has else self._no_sums for q, has in has_imagery])
 
     def __call__(self, digests: Sequence[Array]) -> Array:
         features = self.features.finish(np.sum(digests, 0))
@@ -99,6 +94,7 @@ class Forests:
 
 
 def walk(trees: Mapping[str, Array], features: Array) -> Array:
+    """Predict by walking down all the trees at once, and averaging their leaves."""
     roots, children, chosen, values = (trees[part] for part in _PARTS)
     nodes, rows = np.tile(roots, (len(features), 1)), np.arange(len(features))[:, None]
     while True:
@@ -108,8 +104,8 @@ def walk(trees: Mapping[str, Array], features: Array) -> Array:
         nodes = following
 
 
-def _check(trees: Mapping[str, Array], features: int) -> None:
-    """Every walk must stay in the trees, and end."""
+def _check_trees(trees: Mapping[str, Array], features: int) -> None:
+    """Refuse damaged trees, in which a walk could leave the arrays or never end."""
     nodes = np.arange(count := len(trees["values"]))[:, None]
     limits = {"roots": (0, count), "children": (nodes, count), "features": (0, features)}
     if (trees["children"].shape, trees["features"].shape) != ((count, 2), (count,)) or not all(

@@ -1,9 +1,6 @@
-"""What the three methods have in common: how they learn, and how they predict."""
-
-from __future__ import annotations
+"""What the three methods for field plots have in common: how they learn, and how they predict."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pkgutil import resolve_name
 from threading import Condition
@@ -14,11 +11,13 @@ from cachetools import cached
 from threadpoolctl import threadpool_limits
 
 from xchm.core.display import progress_bar
+from xchm.core.parallel import thread_pool
 from xchm.core.validation import check_choice, check_range
 from xchm.drone.plot_dataset import FOLDS, PlotDataset, PlotSplit
 from xchm.networks.registry import PLOT_METHODS
 
-_SMALL = 96
+_SMALL_TILE = 96  # The side in pixels up to which a tile cannot keep several threads busy.
+# Each is imported only when it is chosen, as the forest needs no PyTorch.
 _LEARNERS = {
     "forest": "forest:ForestLearner",
     "autoencoder": "regressors:AutoencoderLearner",
@@ -28,7 +27,7 @@ _LEARNERS = {
 
 @dataclass(frozen=True)
 class PlotSettings:
-    """Keywords of `fit_plots`, which documents them."""
+    """The training keywords of `fit_plots`, which documents them."""
 
     seed: int = 0
     device: str | None = None
@@ -45,12 +44,17 @@ class PlotSettings:
 
 
 class PlotLearner(Protocol):
+    """One method, set up for one dataset."""
+
     def __call__(self, split: PlotSplit) -> Fitted:
-        """It must not look at the labels of any plot but the training and validation ones."""
+        """Fit one split, without looking at any labels but those for training and validation."""
 
 
 class Fitted(NamedTuple):
-    """``estimates`` are for all of the study's plots, and ``chosen`` is what tuning settled on."""
+    """The result of one split.
+
+    ``estimates`` cover all plots of the dataset. ``chosen`` holds the tuned hyperparameters.
+    """
 
     weights: dict[str, np.ndarray]
     estimates: np.ndarray
@@ -58,11 +62,13 @@ class Fitted(NamedTuple):
 
 
 class PlotPredictor(Protocol):
+    """A fitted method. It works on quarters, which the overlapping windows of a map share."""
+
     def digest(self, quarters: np.ndarray) -> np.ndarray:
-        """From (quarter, band, y, x) to whatever can be worked out a quarter at a time."""
+        """Compute from (quarter, band, y, x) all that needs only one quarter at a time."""
 
     def __call__(self, digests: Sequence[np.ndarray]) -> np.ndarray:
-        """From the windows' four quarters, in reading order, to (window, target)."""
+        """Predict (window, target) from the digests of the four quarters, in reading order."""
 
 
 def check_method(method: str) -> None:
@@ -70,24 +76,24 @@ def check_method(method: str) -> None:
 
 
 def make_learner(method: str, dataset: PlotDataset, settings: PlotSettings) -> PlotLearner:
-    """Each method is imported when chosen: the forest needs no PyTorch."""
-    kind = resolve_name(f"xchm.drone.{_LEARNERS[method]}")
+    """Set up a method for a dataset. If a GPU fails, a network falls back to the CPU."""
+    learner_class = resolve_name(f"xchm.drone.{_LEARNERS[method]}")
     if method == "forest":
-        return kind(dataset, settings)
+        return learner_class(dataset, settings)
 
     from xchm.engines.devices import choose_device, with_fallback
 
     if (device := choose_device(settings.device)).type == "cpu":
-        return kind(dataset, replace(settings, device="cpu"))
+        return learner_class(dataset, replace(settings, device="cpu"))
 
     @cached({}, condition=Condition())
-    def on(chosen: object) -> PlotLearner:
-        return kind(dataset, replace(settings, device=str(chosen)))
+    def learner_on(chosen: object) -> PlotLearner:
+        return learner_class(dataset, replace(settings, device=str(chosen)))
 
     def learn(split: PlotSplit) -> Fitted:
-        return with_fallback(device, lambda chosen: on(chosen)(split), _has_estimates)
+        return with_fallback(device, lambda chosen: learner_on(chosen)(split), _has_estimates)
 
-    with_fallback(device, on, bool)  # A learner that can't be made is refused now.
+    with_fallback(device, learner_on, bool)  # Make it now, so that a fault shows before training.
     return learn
 
 
@@ -98,32 +104,26 @@ def _has_estimates(fitted: Fitted) -> bool:
 def learn_all(
     method: str, learn: PlotLearner, dataset: PlotDataset, splits: Sequence[PlotSplit]
 ) -> Iterator[Fitted]:
-    """Small tiles don't fill a team of threads, so their splits take a core each."""
-    from dask.system import CPU_COUNT
+    """Fit each split. Networks on small tiles train side by side, with one core for each."""
+    side_by_side = method != "forest" and dataset.side <= _SMALL_TILE
 
-    side_by_side = method != "forest" and dataset.side <= _SMALL
-
-    def fit(split: PlotSplit) -> Fitted:
-        if not side_by_side:
-            return learn(split)
+    def learn_on_one_thread(split: PlotSplit) -> Fitted:
         from xchm.engines.devices import one_thread
 
         with one_thread():
             return learn(split)
 
-    pool = ThreadPoolExecutor(min(CPU_COUNT, FOLDS), "xchm-plots")
-    limit = threadpool_limits(1, "blas")  # t-SNE's matrices are too small to share.
-    try:
-        fits = (pool.map if side_by_side else map)(fit, splits)
+    # The matrices of t-SNE are too small to gain from several threads.
+    with threadpool_limits(1, "blas"), thread_pool("plots", FOLDS) as pool:
+        fits = pool.map(learn_on_one_thread, splits) if side_by_side else map(learn, splits)
         yield from progress_bar(method, fits, total=len(splits), unit="fit")
-    finally:
-        limit.restore_original_limits()
-        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def estimate(predictor: PlotPredictor, tiles: np.ndarray) -> np.ndarray:
+    """Predict (tile, target) from whole tiles."""
     return predictor([predictor.digest(part) for part in quarters(tiles)])
 
 
 def quarters(tiles: np.ndarray) -> list[np.ndarray]:
+    """Split tiles into their four quarters, in reading order."""
     return [part for half in np.split(tiles, 2, -2) for part in np.split(half, 2, -1)]

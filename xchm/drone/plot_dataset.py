@@ -1,5 +1,6 @@
-"""The plots with their imagery, their folds, and tiles without labels."""
+"""The field plots with their imagery, their cross-validation splits, and unlabelled tiles."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from threading import Lock
@@ -9,32 +10,35 @@ import numpy as np
 from cachetools import LRUCache, cachedmethod
 
 from xchm.core.validation import check_range
-from xchm.drone.field_plots import PlotPositions, Targets, place, plot_size, read_plots
+from xchm.drone.field_plots import PlotPositions, Targets, locate_plots, plot_size, read_plots
 from xchm.drone.orthophoto import (
     DIM,
     ResampledOrthophoto,
-    best_set,
     check_brightness,
     check_plot_size,
+    common_bands,
     open_orthophoto,
 )
 from xchm.errors import CubeError, LabelError
 from xchm.model.spec import SIDES, SIZES
 
-FEWEST_PLOTS = 15
-_MOST_BYTES = 4e9
-
 FOLDS = 5
-_SHARED = 0.9  # Plots nearer than this share of a side have ground in common.
+FEWEST_PLOTS = 15
+_MOST_BYTES = 4e9  # For the tiles of all plots.
+_OVERLAP = 0.9  # Plots that are nearer than this share of a side have ground in common.
 
-_LEAST_SEEN = 0.9
-_KEPT_BYTES = 2**30
-_TRIES = 4  # Places tried for each tile wanted: a flight seldom fills its rectangle.
+_LEAST_VISIBLE = 0.9  # An unlabelled tile is used only if this share of it has imagery.
+_CACHE_BYTES = 2**30  # For unlabelled tiles.
+_TRIES = 4  # Positions tried for each unlabelled tile, as a flight seldom fills its rectangle.
 
 
 @dataclass(frozen=True, eq=False)
 class PlotDataset:
-    """``labels`` are (plot, target), with NaN for gaps. ``sites`` are names."""
+    """Field plots with the imagery of each.
+
+    ``tiles`` are (plot, band, y, x), and ``size`` metres wide. ``labels`` are (plot, target), with
+    NaN for gaps. ``sites`` names each plot's site.
+    """
 
     orthophotos: Sequence[ResampledOrthophoto]
     size: float
@@ -54,6 +58,7 @@ class PlotDataset:
 
     @property
     def floors(self) -> np.ndarray:
+        """Return each target's lowest possible value, which is 0 if no label is negative."""
         return np.where(np.nanmin(self.labels, 0) >= 0, 0, -np.inf)
 
     @property
@@ -61,6 +66,7 @@ class PlotDataset:
         return any(resampled.photo.simulated for resampled in self.orthophotos)
 
     def check_labels(self, chosen: np.ndarray) -> None:
+        """Refuse a target that has too few values among the chosen plots, or only equal ones."""
         for name, values in zip(self.units, self.labels[chosen].T, strict=True):
             known = values[np.isfinite(values)]
             if len(known) < FEWEST_PLOTS or not np.ptp(known):
@@ -83,14 +89,16 @@ def open_plot_dataset(
     site_column: str | None = None,
     skip_outside: bool = False,
 ) -> PlotDataset:
+    """Read the plots, and cut their tiles from the orthophotos. `fit_plots` lists the options."""
     listed = orthophotos if isinstance(orthophotos, list | tuple) else [orthophotos]
-    if not (photos := [open_orthophoto(source, bands) for source in listed]):
+    if not (images := [open_orthophoto(source, bands) for source in listed]):
         raise CubeError("The list of orthophotos is empty. Check the pattern that made it.")
-    used = best_set([photo.names for photo in photos], [photo.name for photo in photos])
+    used = common_bands([image.names for image in images], [image.name for image in images])
     table = read_plots(plots, targets, units=units, crs=crs, layer=layer, site_column=site_column)
-    size = check_range("size", plot_size(table, photos[0]) if size is None else size, *SIZES)
+    size = check_range("size", plot_size(table, images[0]) if size is None else size, *SIZES)
 
-    pixel = max(photo.metres.mean() for photo in photos)
+    # A tile's side is even, and pixels are averaged if it would be too large.
+    pixel = max(image.metres.mean() for image in images)
     side = 2 * round(size / pixel / np.ceil(size / pixel / SIDES[1]) / 2)
     if side < SIDES[0]:
         raise CubeError(
@@ -99,24 +107,23 @@ def open_plot_dataset(
         )
     if 4 * len(table.names) * len(used) * side**2 > _MOST_BYTES:
         raise LabelError(f"{len(table.names):,} plots of {side} px take over 4 GB. Select fewer.")
-    brightness = photos[0].brightness
-    for photo in photos:
-        check_brightness(photo, brightness, photos[0].name)
-        check_plot_size(photo, size)
+    brightness = images[0].brightness
+    for image in images:
+        check_brightness(image, brightness, images[0].name)
+        check_plot_size(image, size)
     white = 1.0 if brightness >= DIM else 1.25 * brightness
-    orthophotos = [ResampledOrthophoto(photo, used, size / side, white) for photo in photos]
+    resampled = [ResampledOrthophoto(image, used, size / side, white) for image in images]
 
-    kept, places, tiles = place(table, orthophotos, side, skip_outside)
+    kept, places, tiles = locate_plots(table, resampled, side, skip_outside)
     sites = (places.photos + 1).astype(str) if table.sites is None else table.sites[kept]
-    dataset = PlotDataset(
-        orthophotos, size, places, tiles, table.values.to_numpy()[kept], table.units, sites
-    )
+    labels = table.values.to_numpy()[kept]
+    dataset = PlotDataset(resampled, size, places, tiles, labels, table.units, sites)
     dataset.check_labels(np.ones(len(places), bool))
     return dataset
 
 
 class PlotSplit(NamedTuple):
-    """Masks over the plots."""
+    """Three masks over the plots."""
 
     training: np.ndarray
     validation: np.ndarray
@@ -126,33 +133,33 @@ class PlotSplit(NamedTuple):
 def assign_folds(
     dataset: PlotDataset, chosen: np.ndarray, generator: np.random.Generator
 ) -> np.ndarray:
-    """Each plot's fold, or -1. Plots with the same gaps are dealt together, to spread those too."""
-    photos, gaps = (
-        dataset.places.photos,
-        np.isnan(dataset.labels).dot(2 ** np.arange(len(dataset.units))),
-    )
-    groups = sorted(set(zip(gaps[chosen], photos[chosen], strict=True)))
-    members = (np.flatnonzero(chosen & (gaps == g) & (photos == p)) for g, p in groups)
-    order = np.concatenate([_in_order(dataset.places.centres, plots) for plots in members])
-    cards = [generator.permutation(FOLDS) for _ in range(0, len(order), FOLDS)]
+    """Give each chosen plot a fold, and the others -1, so that every fold spans the whole area.
+
+    Plots that lack the same targets are assigned together, so that the gaps are spread evenly too.
+    """
+    images = dataset.places.photos
+    gaps = np.isnan(dataset.labels).dot(2 ** np.arange(len(dataset.units)))  # One bit per target.
+    groups = sorted(set(zip(gaps[chosen], images[chosen], strict=True)))
+    members = (np.flatnonzero(chosen & (gaps == gap) & (images == image)) for gap, image in groups)
+    order = np.concatenate([_spatial_order(dataset.places.centres, plots) for plots in members])
+    shuffled = [generator.permutation(FOLDS) for _ in range(0, len(order), FOLDS)]
     folds = np.full(len(chosen), -1)
-    folds[order] = np.concatenate(cards)[: len(order)]
+    folds[order] = np.concatenate(shuffled)[: len(order)]
     return folds
 
 
-def _in_order(centres: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    """Halve the plots across their longer extent, down to groups of one plot a fold."""
+def _spatial_order(centres: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """Order plots so that each run of `FOLDS` are neighbours, by halving their longer extent."""
     if len(chosen) <= FOLDS:
         return chosen
     along = centres[chosen, np.ptp(centres[chosen], axis=0).argmax()]
-    halves = np.split(
-        chosen[np.argsort(along, kind="stable")], [-(-len(chosen) // (2 * FOLDS)) * FOLDS]
-    )
-    return np.concatenate([_in_order(centres, half) for half in halves])
+    middle = FOLDS * math.ceil(len(chosen) / (2 * FOLDS))
+    halves = np.split(chosen[np.argsort(along, kind="stable")], [middle])
+    return np.concatenate([_spatial_order(centres, half) for half in halves])
 
 
 def cross_validation_splits(dataset: PlotDataset, folds: np.ndarray) -> Iterator[PlotSplit]:
-    """Three fifths to train on, one to validate and one to test, as in the paper."""
+    """Yield splits with three fifths to train, one to validate and one to test, as in the paper."""
     for fold in range(FOLDS):
         yield split_without_overlap(dataset, folds >= 0, folds == (fold + 1) % FOLDS, folds == fold)
 
@@ -160,10 +167,9 @@ def cross_validation_splits(dataset: PlotDataset, folds: np.ndarray) -> Iterator
 def split_without_overlap(
     dataset: PlotDataset, learning: np.ndarray, validation: np.ndarray, test: np.ndarray
 ) -> PlotSplit:
-    """Without the plots that share ground with a test plot."""
-    learning = learning & ~dataset.places.overlap(
-        dataset.places[test], dataset.orthophotos, _SHARED * dataset.side
-    )
+    """Make a split that does not learn from any plot that shares ground with a test plot."""
+    places, reach = dataset.places, _OVERLAP * dataset.side
+    learning = learning & ~places.overlap(places[test], dataset.orthophotos, reach)
     split = PlotSplit(learning & ~validation, learning & validation, test)
     if np.isfinite(dataset.labels[split.training]).sum(0).min() < 3 or not split.validation.any():
         raise LabelError(
@@ -174,39 +180,37 @@ def split_without_overlap(
 
 
 class Unlabelled:
+    """Up to ``most`` random tiles of the orthophotos. ``numbers`` are those with enough imagery."""
+
     def __init__(self, dataset: PlotDataset, most: int, generator: np.random.Generator) -> None:
         self.dataset, self._lock = dataset, Lock()
-        self._kept: LRUCache[object, np.ndarray] = LRUCache(_KEPT_BYTES, lambda tile: tile.nbytes)
+        self._cache: LRUCache[object, np.ndarray] = LRUCache(_CACHE_BYTES, lambda tile: tile.nbytes)
         step = dataset.side // 2
-        counts = np.array(
-            [
-                resampled.photo.grid.shape / resampled.ratios // step - 1
-                for resampled in dataset.orthophotos
-            ]
-        )
-        counts = counts.clip(min=0).astype(int)
+        shapes = np.array([image.photo.grid.shape / image.ratios for image in dataset.orthophotos])
+        counts = (shapes // step - 1).clip(min=0).astype(int)
         ends = counts.prod(1).cumsum()
         drawn = generator.choice(ends[-1], min(_TRIES * most, ends[-1]), replace=False)
-        photos = np.searchsorted(ends, drawn, "right")
-        cells = np.divmod(ends[photos] - 1 - drawn, counts[photos, 1])
-        self._all, usable = PlotPositions(photos, (np.stack(cells, 1) + 1.0) * step), list[int]()
+        images = np.searchsorted(ends, drawn, "right")
+        cells = np.divmod(ends[images] - 1 - drawn, counts[images, 1])
+        self._all, usable = PlotPositions(images, (np.stack(cells, 1) + 1.0) * step), list[int]()
         for number in range(len(drawn)):
-            if len(usable) < most and np.isfinite(self.read([number])).mean() >= _LEAST_SEEN:
+            if len(usable) < most and np.isfinite(self.read([number])).mean() >= _LEAST_VISIBLE:
                 usable.append(number)
         self.numbers = np.array(usable, int)
 
     def read(self, numbers: np.ndarray | list[int]) -> np.ndarray:
         return np.stack([self._tile(int(number)) for number in numbers])
 
-    @cachedmethod(lambda self: self._kept, lock=lambda self: self._lock)
+    @cachedmethod(lambda self: self._cache, lock=lambda self: self._lock)
     def _tile(self, number: int) -> np.ndarray:
         resampled = self.dataset.orthophotos[self._all.photos[number]]
         return resampled.tile(self._all.centres[number], self.dataset.side)
 
     def allowed(self, split: PlotSplit) -> np.ndarray:
-        """Those that overlap no plot but the training ones, in orthophotos that have such plots.
+        """Choose the tiles that a split may learn from.
 
-        Where few tiles touch any plot, all of these go, so that every split has the same.
+        They lie in orthophotos that have training plots, and overlap no plot but those. If few
+        tiles touch any plot, all of these are dropped, so that every split gets the same tiles.
         """
         dataset, places = self.dataset, self._all[self.numbers]
         ours = np.isin(places.photos, dataset.places.photos[split.training])

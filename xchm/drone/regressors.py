@@ -1,19 +1,23 @@
-"""The paper's two networks: an encoder or EfficientNet-b0, under one small regression head."""
+"""The two networks of Kröber et al. (2023), how they are trained, and model B, the autoencoder.
 
-from __future__ import annotations
+Each network is a trunk under one small regression head. The trunk is the autoencoder's encoder in
+model B, and EfficientNet-b0 in model C.
+"""
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from itertools import product
-from threading import Lock
+from threading import Condition, Lock
 from typing import Any
 
 import numpy as np
 import torch
+from cachetools import cachedmethod
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -22,15 +26,17 @@ from xchm.drone.plot_dataset import PlotDataset, PlotSplit, Unlabelled
 from xchm.engines.devices import choose_device, exclusive
 from xchm.errors import ModelError
 
-EMBEDDER, BACKBONE = "resnet18.a1_in1k", "efficientnet_b0.ra_in1k"
-# Tiles are brought within these sides. The largest are the paper's.
+BACKBONE = "efficientnet_b0.ra_in1k"
+# Tiles are resized to lie within these sides. The largest are the paper's.
 _SIDES = {"autoencoder": (64, 333), "pseudolabel": (64, 256)}
 _LATENT, _BACKBONE_CHANNELS = 32, 1280
-_BATCH = 16
+_MARGIN = 0.25  # How far the sigmoid reaches beyond the labels, as a share of their range.
 
-BATCH = 32
-_HEAD_STEPS, _CHECKS = 200, 10
-_MARGIN = 0.25  # The sigmoid's reach beyond the labels, as a share of their range.
+_IMAGE_BATCH = 16  # For inference, and for pretraining the autoencoder.
+_PRETRAINING_TILES, _PRETRAINING_STEPS, _PRETRAINING_RATE = 2000, 300, 3e-3
+
+BATCH = 32  # For training on labels.
+_HEAD_STEPS, _VALIDATIONS = 200, 10
 _OPTIMISERS: dict[str, Any] = {
     "adam": torch.optim.Adam,
     "sgd": partial(torch.optim.SGD, momentum=0.9),
@@ -41,11 +47,12 @@ _GRID = [
 ]
 _seeding = Lock()
 
-_TILES, _STEPS, _RATE = 2000, 300, 3e-3  # Of the autoencoder.
-
 
 class Regressor(nn.Module):
-    """``scaling`` has the bands' means and deviations, and ``limits`` the targets' ranges."""
+    """A trunk and a head, which predict the targets of a tile.
+
+    ``scaling`` holds the bands' means and standard deviations, and ``limits`` the targets' ranges.
+    """
 
     scaling: Tensor
     limits: Tensor
@@ -59,9 +66,10 @@ class Regressor(nn.Module):
         self.head = head(_LATENT if small else _BACKBONE_CHANNELS, targets)
         self.register_buffer("scaling", torch.ones(2, bands, 1, 1))
         self.register_buffer("limits", torch.ones(2, targets))
-        self.eval()  # Batches are too small to renew the trunk's statistics.
+        self.eval()  # Batches are too small to update the trunk's batch normalisation.
 
     def prepare(self, tiles: np.ndarray) -> Tensor:
+        """Standardise and resize tiles for the trunk."""
         images = torch.from_numpy(tiles).to(self.scaling.device)
         images = ((images - self.scaling[0]) / self.scaling[1]).nan_to_num()
         side = int(np.clip(images.shape[-1], *self.sides))
@@ -69,8 +77,9 @@ class Regressor(nn.Module):
         return images.contiguous(memory_format=torch.channels_last)
 
     @torch.no_grad()
-    def through(self, layers: nn.Module, tiles: np.ndarray) -> Tensor:
-        batches = (tiles[start : start + _BATCH] for start in range(0, len(tiles), _BATCH))
+    def run_layers(self, layers: nn.Module, tiles: np.ndarray) -> Tensor:
+        """Prepare tiles and run them through the layers, in batches and without gradients."""
+        batches = (tiles[i : i + _IMAGE_BATCH] for i in range(0, len(tiles), _IMAGE_BATCH))
         return torch.cat([layers(self.prepare(batch)) for batch in batches])
 
     def digest(self, quarters: np.ndarray) -> np.ndarray:
@@ -79,7 +88,7 @@ class Regressor(nn.Module):
     def __call__(self, digests: Sequence[np.ndarray]) -> np.ndarray:
         with exclusive(self.limits.device):
             tiles = np.block([list(digests[:2]), list(digests[2:])])
-            shares = self.through(nn.Sequential(self.trunk, self.head), tiles)
+            shares = self.run_layers(nn.Sequential(self.trunk, self.head), tiles)
             return self.limits[0].lerp(self.limits[1], shares).cpu().numpy()
 
     def weights(self) -> dict[str, np.ndarray]:
@@ -96,7 +105,8 @@ class Regressor(nn.Module):
 
 
 def encoder(bands: int) -> nn.Module:
-    """
+    """Build the autoencoder's first half, which shrinks a tile eightfold.
+
     >>> encoder(4)(torch.zeros(1, 4, 333, 333)).shape[1:]
     torch.Size([32, 42, 42])
     """
@@ -105,13 +115,14 @@ def encoder(bands: int) -> nn.Module:
 
 
 def decoder(bands: int) -> nn.Module:
+    """Build the autoencoder's second half."""
     sizes = (_LATENT, _LATENT), (_LATENT, 16), (16, bands)
     layers = [m for s in sizes for m in (nn.ConvTranspose2d(*s, 4, 2, 1), nn.ReLU())]
     return nn.Sequential(*layers[:-1])
 
 
 def head(channels: int, targets: int) -> nn.Module:
-    """It gives a share of each target's range.
+    """Build the regression head. It predicts a share of each target's range.
 
     >>> sum(p.numel() for p in head(32, 1).parameters())
     6337
@@ -123,13 +134,14 @@ def head(channels: int, targets: int) -> nn.Module:
 
 
 def image_network(name: str, bands: int, **options: Any) -> nn.Module:
-    """One of timm's, up to its last feature maps."""
+    """Build one of timm's networks, up to its last feature maps."""
     return require("timm").create_model(
         name, in_chans=bands, num_classes=0, global_pool="", **options
     )
 
 
 def require(module: str) -> Any:
+    """Import an optional package, or say how to install it."""
     try:
         return import_module(module)
     except ImportError:
@@ -140,37 +152,43 @@ def require(module: str) -> Any:
 
 
 class AutoencoderLearner:
+    """Model B. It pretrains an encoder on unlabelled tiles, and fits the head on the plots."""
+
     def __init__(self, dataset: PlotDataset, settings: PlotSettings) -> None:
         self.dataset, self.settings = dataset, settings
         self.start = new_regressor("autoencoder", dataset, settings, None)
         generator = np.random.default_rng(settings.seed)
-        self.unlabelled = Unlabelled(dataset, settings.unlabelled or _TILES, generator)
-        self._pretrained: dict[bytes, Regressor] = {}
+        self.unlabelled = Unlabelled(dataset, settings.unlabelled or _PRETRAINING_TILES, generator)
+        self._pretrained: dict[object, Regressor] = {}
+        self._lock = Condition()
 
     def __call__(self, split: PlotSplit) -> Fitted:
         dataset, numbers = self.dataset, self.unlabelled.allowed(split)
         with exclusive(self.start.limits.device):
-            if numbers.tobytes() not in self._pretrained:
-                self._pretrained[numbers.tobytes()] = self._pretrain(numbers)
-            network = copy.deepcopy(self._pretrained[numbers.tobytes()])
+            network = copy.deepcopy(self._pretrain(tuple(numbers.tolist())))
             set_limits(network, dataset, split)
-            parts = (on_maps(network, dataset.tiles[p], dataset.labels[p]) for p in split[:2])
-            chosen = tune_head(network, next(parts), next(parts), self.settings)
-        return finished(network, dataset, chosen | {"unlabelled": len(numbers)})
+            training, validation = (
+                feature_examples(network, dataset.tiles[plots], dataset.labels[plots])
+                for plots in (split.training, split.validation)
+            )
+            chosen = tune_head(network, training, validation, self.settings)
+        return fitted_from(network, dataset, chosen | {"unlabelled": len(numbers)})
 
+    @cachedmethod(lambda self: self._pretrained, condition=lambda self: self._lock)
     @torch.enable_grad()
-    def _pretrain(self, numbers: np.ndarray) -> Regressor:
+    def _pretrain(self, numbers: tuple[int, ...]) -> Regressor:
+        """Train the encoder to rebuild these tiles. Splits with the same tiles wait for one run."""
         network, settings = copy.deepcopy(self.start), self.settings
         with seeded(settings.seed):
-            both = nn.Sequential(network.trunk, decoder(len(self.dataset.bands))).to(
-                network.limits.device
-            )
-        optimiser, steps = torch.optim.Adam(both.parameters(), _RATE), settings.max_steps or _STEPS
-        generator = np.random.default_rng(settings.seed)
+            autoencoder = nn.Sequential(network.trunk, decoder(len(self.dataset.bands)))
+        autoencoder.to(network.limits.device)
+        optimiser = torch.optim.Adam(autoencoder.parameters(), _PRETRAINING_RATE)
+        generator, tiles = np.random.default_rng(settings.seed), np.array(numbers)
+        steps = settings.max_steps or _PRETRAINING_STEPS
         for step in range(steps):
-            images = network.prepare(self.unlabelled.read(generator.choice(numbers, _BATCH)))
-            rebuilt = both(images)[..., : images.shape[2], : images.shape[3]]
-            optimiser.param_groups[0]["lr"] = _RATE * (1 - step / steps)
+            images = network.prepare(self.unlabelled.read(generator.choice(tiles, _IMAGE_BATCH)))
+            rebuilt = autoencoder(images)[..., : images.shape[2], : images.shape[3]]
+            optimiser.param_groups[0]["lr"] = _PRETRAINING_RATE * (1 - step / steps)
             optimiser.zero_grad()
             (rebuilt - images).square().mean().backward()
             optimiser.step()
@@ -180,6 +198,7 @@ class AutoencoderLearner:
 def new_regressor(
     method: str, dataset: PlotDataset, settings: PlotSettings, trunk: nn.Module | None
 ) -> Regressor:
+    """Build a network on the chosen device, with the band statistics of the dataset."""
     with seeded(settings.seed):
         network = Regressor(method, len(dataset.bands), len(dataset.units), trunk)
     moments = [moment(dataset.tiles, (0, 2, 3)) for moment in (np.nanmean, np.nanstd)]
@@ -189,14 +208,14 @@ def new_regressor(
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """For building layers, which draw from PyTorch's global generator. It is left as it was."""
+    """Seed PyTorch's global generator, from which new layers draw, and restore it afterwards."""
     with _seeding, torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed)
         yield
 
 
 def set_limits(network: Regressor, dataset: PlotDataset, split: PlotSplit) -> None:
-    """The paper's 100 × sigmoid can't hold biomass, so each target gets its own range."""
+    """Give each target its own range, as the paper's 100 × sigmoid cannot hold biomass."""
     low, high = (edge(dataset.labels[split.training], 0) for edge in (np.nanmin, np.nanmax))
     margin = _MARGIN * (high - low) + 1e-6
     network.limits[:] = torch.tensor(np.array([low - margin, high + margin]))
@@ -204,16 +223,16 @@ def set_limits(network: Regressor, dataset: PlotDataset, split: PlotSplit) -> No
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    """``inputs`` gives those of the numbered examples, which are drawn by their ``chances``."""
+    """Labelled examples, which ``inputs`` loads by number. They are drawn by ``probabilities``."""
 
     inputs: Callable[[np.ndarray], Tensor]
     labels: np.ndarray
-    chances: np.ndarray | None = None
+    probabilities: np.ndarray | None = None
 
 
-def on_maps(network: Regressor, tiles: np.ndarray, labels: np.ndarray) -> Examples:
-    """The trunk's feature maps, worked out once."""
-    maps = network.through(network.trunk, tiles)
+def feature_examples(network: Regressor, tiles: np.ndarray, labels: np.ndarray) -> Examples:
+    """Compute the trunk's feature maps once, as examples to train the head on."""
+    maps = network.run_layers(network.trunk, tiles)
     return Examples(lambda drawn: maps[drawn], labels)
 
 
@@ -239,37 +258,41 @@ def train(
     steps: int,
     seed: int,
 ) -> float:
-    """Leave the layers at their best, their start included, and give that validation MAE."""
+    """Train the layers, keep the weights with the lowest validation MAE, and return that MAE.
+
+    The starting weights are kept if training never improves on them.
+    """
     shares, wanted = (
         (torch.tensor(part.labels).to(limits) - limits[0]) / (limits[1] - limits[0])
         for part in (examples, validation)
     )
     optimiser = _OPTIMISERS[choice["optimizer"]](layers.parameters(), choice["rate"])
     generator, power = np.random.default_rng(seed), {"l1": 1, "l2": 2}[choice["loss"]]
-    best, kept, held = np.inf, layers.state_dict(), validation.inputs(np.arange(len(wanted)))
+    best, best_weights = np.inf, layers.state_dict()
+    held_out = validation.inputs(np.arange(len(wanted)))
     for step in range(steps + 1):
-        if step % -(-steps // _CHECKS) == 0 or step == steps:
+        if step % math.ceil(steps / _VALIDATIONS) == 0 or step == steps:
             with torch.no_grad():
-                outputs = torch.cat([layers(part) for part in held.split(BATCH)])
+                outputs = torch.cat([layers(part) for part in held_out.split(BATCH)])
             if (error := float(_error(outputs, wanted, 1))) < best:
-                best, kept = error, copy.deepcopy(layers.state_dict())
+                best, best_weights = error, copy.deepcopy(layers.state_dict())
         if step < steps:
-            drawn = generator.choice(len(shares), BATCH, p=examples.chances)
+            drawn = generator.choice(len(shares), BATCH, p=examples.probabilities)
             optimiser.param_groups[0]["lr"] = choice["rate"] * (1 - step / steps)
             optimiser.zero_grad()
             with torch.enable_grad():
                 _error(layers(examples.inputs(drawn)), shares[drawn], power).backward()
             optimiser.step()
-    layers.load_state_dict(kept)
+    layers.load_state_dict(best_weights)
     return best
 
 
 def _error(outputs: Tensor, labels: Tensor, power: int) -> Tensor:
+    """Average a power of the absolute errors, leaving out missing labels."""
     known = labels.isfinite()
-    return ((outputs - labels.nan_to_num()).abs().pow(power) * known).sum() / known.sum().clamp(
-        min=1
-    )
+    errors = (outputs - labels.nan_to_num()).abs().pow(power) * known
+    return errors.sum() / known.sum().clamp(min=1)
 
 
-def finished(network: Regressor, dataset: PlotDataset, chosen: dict[str, Any]) -> Fitted:
+def fitted_from(network: Regressor, dataset: PlotDataset, chosen: dict[str, Any]) -> Fitted:
     return Fitted(network.weights(), estimate(network, dataset.tiles), chosen)
