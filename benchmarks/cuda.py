@@ -106,6 +106,7 @@ def check_recovery():
     torch.cuda.reset_peak_memory_stats()
     expected = run(tile, KEEP)
     peak, foreseen = torch.cuda.max_memory_allocated(), run.engine.bytes_needed(DATES, 528, 528)
+    foreseen += tile.optical.values.nbytes
     torch.cuda.empty_cache()
     before = torch.cuda.memory_stats()["num_ooms"]
     torch.cuda.set_per_process_memory_fraction(1e9 / torch.cuda.mem_get_info()[1])
@@ -113,7 +114,7 @@ def check_recovery():
     torch.cuda.set_per_process_memory_fraction(1.0)
     failures = torch.cuda.memory_stats()["num_ooms"] - before
     print(
-        f"A tile takes {peak / 1e9:.1f} GB ({(foreseen + tile.optical.values.nbytes) / 1e9:.1f} foreseen). In "
+        f"A tile takes {peak / 1e9:.1f} GB ({foreseen / 1e9:.1f} foreseen). In "
         f"1 GB it recovers from {failures} failures, and differs by {difference:.1e} σ"
     )
     assert failures > 0

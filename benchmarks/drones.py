@@ -17,7 +17,6 @@ from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import rasterio
 import rioxarray
 from dask.system import CPU_COUNT
@@ -26,38 +25,13 @@ import xchm
 from benchmarks.data import folder
 from benchmarks.processes import peak_megabytes
 from benchmarks.sizes import sized
-from xchm.drone.forest import tuned_forest, walk
+from tests.drone.plots import SITES, derived_plots
+from xchm.drone.forest import predict_trees, tuned_forest
 from xchm.drone.plot_dataset import assign_folds, cross_validation_splits, open_plot_dataset
 from xchm.networks.registry import PLOT_METHODS
 
-SITES = {"kootenay": ("kootenayOrtho.tif", 10.0), "soy": ("soy_ortho.tif", 0.6)}
 _MOST_PLOTS = sized(120, 25)
 _SHORT = sized({}, {"max_steps": 1, "unlabelled": 8, "trials": 1})
-
-
-def derived_plots(site, seed=0, most=_MOST_PLOTS):
-    """The orthophoto's path, its plots' size, and plots drawn from a grid of whole squares."""
-    (name, size), place = SITES[site], folder("uav")
-
-    def raster(file):
-        return rioxarray.open_rasterio(place / file).squeeze().load()
-
-    ortho = raster(name)
-    if site == "soy":
-        heights = raster("soy_dsm.tif") - raster("soy_dtm.tif").values
-    else:
-        heights = raster("kootenayCHM.tif")
-    generator, (west, south, east, north) = np.random.default_rng(seed), ortho.rio.bounds()
-    starts = generator.uniform(0, np.mod([east - west, north - south], size)) + size / 2
-    spans = (west + starts[0], east - size / 2), (south + starts[1], north - size / 2)
-    rows = []
-    for x, y in product(*(np.arange(*span, size) for span in spans)):
-        square = {"x": slice(x - size / 2, x + size / 2), "y": slice(y + size / 2, y - size / 2)}
-        own = heights.sel(square)
-        if min(own.notnull().mean(), ortho.sel(square).any("band").mean()) > 0.9:
-            rows.append((x, y, float(own.mean())))
-    chosen = generator.permutation(rows)[:most]
-    return place / name, size, pd.DataFrame(chosen, columns=["x", "y", "height"])
 
 
 def paper_features(tile, levels):
@@ -100,7 +74,7 @@ def paper_forest(path, size, plots):
             dataset, assign_folds(dataset, labels == labels, generator)
         ):
             known = split.training | split.validation
-            estimates = walk(
+            estimates = predict_trees(
                 tuned_forest(features[known], labels[known], 0)[0], features[split.test]
             )
             truth = labels[split.test]
@@ -110,7 +84,7 @@ def paper_forest(path, size, plots):
 
 def accuracy(*methods):
     for site in sized(SITES, ["kootenay"]):
-        path, size, plots = derived_plots(site)
+        path, size, plots = derived_plots(folder("uav"), site, most=_MOST_PLOTS)
         print(
             f"{site}, {len(plots)} plots. scikit-image's 40 features: MAE and r",
             paper_forest(path, size, plots).round(4),

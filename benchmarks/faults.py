@@ -32,12 +32,12 @@ _MARKS = ".xchm/*/done/*"
 # Each process takes our server for Planetary Computer's, and logs every tile that it starts.
 _HOOKS = """
 import os, time
-from xchm.imagery import pixels
+from xchm.imagery import readers
 from xchm.imagery.stac import providers
 
 providers.PLANETARY_HOST = os.environ["FAULTS_HOST"]
 # Dask runs a preloaded script twice.
-read = pixels.__dict__.setdefault("unlogged", pixels._ArchiveReader.__call__)
+read = readers.__dict__.setdefault("unlogged", readers._ArchiveReader.__call__)
 
 def logged(self, period, window):
     with open(os.environ["FAULTS_LOG"], "a") as log:
@@ -45,7 +45,7 @@ def logged(self, period, window):
         print(f"{row}.{column} {time.time_ns()}", file=log)
     return read(self, period, window)
 
-pixels._ArchiveReader.__call__ = logged
+readers._ArchiveReader.__call__ = logged
 """
 
 

@@ -17,15 +17,15 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from xchm.engines.cpu.recurrence import has_bfloat16
 from xchm.engines.cpu.simd import INSTRUCTIONS
-from xchm.networks.registry import HIDDEN
+from xchm.networks.convlstm import HIDDEN
 
 # Both runtimes would report their use to their makers.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.modules["openvino_telemetry"] = None
 
-FLOATS = ["float32", *["bfloat16"] * has_bfloat16()]
+HAS_BFLOAT16 = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+FLOATS = ["float32", *["bfloat16"] * HAS_BFLOAT16]
 INTEGERS = ["int8", "int8 recurrence"]
 
 
@@ -141,7 +141,7 @@ def openvino(network, sample, precision, threads):
     model = core.read_model(_onnx(network, sample, precision))
     model.reshape(sample.shape)
     settings = {
-        "INFERENCE_PRECISION_HINT": "bf16" if has_bfloat16() and precision != "float32" else "f32",
+        "INFERENCE_PRECISION_HINT": "bf16" if HAS_BFLOAT16 and precision != "float32" else "f32",
         "NUM_STREAMS": cores // threads,
         "INFERENCE_NUM_THREADS": cores,
     }

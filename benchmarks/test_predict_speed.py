@@ -18,12 +18,12 @@ import torch
 from dask.system import CPU_COUNT
 
 import xchm
-from benchmarks.networks import BANDS, DATES, FLOP, seconds, training_steps
+from benchmarks.networks import DATES, FLOP, seconds, training_steps
 from benchmarks.peers import FLOATS, PEERS
 from benchmarks.sizes import TINY, sized
-from xchm.engines.cpu.recurrence import fastest_engine
+from xchm.engines.cpu.simd import HAS_INT16_PRODUCTS
 from xchm.engines.devices import one_thread
-from xchm.networks.inputs import standardise
+from xchm.networks.inputs import InputTile, standardise
 
 SIZE, CPU = int(os.environ.get("XCHM_BENCHMARK_SIZE", sized(512, 64))), torch.device("cpu")
 TILES = sized((SIZE // 2, SIZE // 4, SIZE // 8), (SIZE // 2,))
@@ -53,7 +53,8 @@ def cube():
 def images(cube, model):
     """The peers' input is prepared beforehand."""
     reflectance = cube[list(model.spec.bands)].to_dataarray().transpose("time", ...).values
-    return standardise(torch.from_numpy(np.rint(reflectance * 1e4)), model.spec.scaling)[0].numpy()
+    tile = InputTile.from_stored([np.rint(reflectance * 1e4).astype(np.int16)], np.empty(0))
+    return standardise(tile, model.spec.scalings)[0].numpy()
 
 
 @torch.inference_mode()
@@ -65,7 +66,7 @@ def plain_eager(model, images):
 
 def errors(model, height, exact):
     """The mean, the 99.9th percentile and the largest, in σ."""
-    error = np.abs(height - exact.mean) / np.sqrt(model.spec.calibration(exact.variance))
+    error = np.abs(height - exact.mean) / np.sqrt(model.spec.target.calibration(exact.variance))
     return error.mean(), np.quantile(error, 0.999), error.max()
 
 
@@ -95,7 +96,7 @@ class Table:
 @pytest.fixture(scope="module")
 def table(model, request):
     table = Table(model)
-    table.notes.append(f"Halo: {model.spec.halo} px. Engine: {fastest_engine(BANDS).__name__}.")
+    table.notes.append(f"Halo: {model.spec.halo} px. Products in int16: {HAS_INT16_PRODUCTS}.")
     yield table
     with request.config.pluginmanager.getplugin("capturemanager").global_and_fixture_disabled():
         print("", *table.lines(), sep="\n")

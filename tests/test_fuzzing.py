@@ -46,7 +46,7 @@ def fitted(request):
 def use(path, spec, weights, imagery):
     """With a checksum that matches, as whoever edits a file can give it."""
     text = json.dumps(spec)
-    header = {"xchm_format": "1", "spec": text, "sha256": file.checksum(text.encode(), weights)}
+    header = {"xchm_format": "2", "spec": text, "sha256": file.checksum(text.encode(), weights)}
     path.write_bytes(save(weights, header))
     model = Model.load(path)
     assert model.identity[:12] in repr(model)
@@ -59,7 +59,7 @@ def use(path, spec, weights, imagery):
 
 def test_damaged_bytes_give_the_same_model_or_a_refusal(fitted, tmp_path):
     model, outcomes = fitted[0], Outcomes()
-    whole = file.encode(model.spec, model.weights)
+    whole = model.to_bytes()
     for seed in range(3 * ROUNDS):
         (tmp_path / "model").write_bytes(damaged(whole, random.Random(seed)))
         with outcomes.of(seed):
@@ -70,14 +70,14 @@ def test_damaged_bytes_give_the_same_model_or_a_refusal(fitted, tmp_path):
 def test_a_damaged_description(fitted, tmp_path):
     (model, imagery), outcomes = fitted, Outcomes()
     for seed in range(ROUNDS):
-        spec, damage = mutated(json.loads(file.to_json(model.spec)), random.Random(seed))
+        spec, damage = mutated(json.loads(model.stored_spec.text), random.Random(seed))
         with outcomes.of(damage):
             use(tmp_path / "model", spec, dict(model.weights), imagery)
     assert "refused" in outcomes
 
 
 def test_damaged_weights_are_refused_on_loading(fitted, tmp_path):
-    (model, imagery), spec = fitted, json.loads(file.to_json(fitted[0].spec))
+    (model, imagery), spec = fitted, json.loads(fitted[0].stored_spec.text)
     for name, whole in model.weights.items():
         stray = whole.copy()
         stray.flat[-1] = np.nan if whole.dtype.kind == "f" else 10**6
@@ -91,8 +91,9 @@ def test_damaged_weights_are_refused_on_loading(fitted, tmp_path):
     [{"target": {"name": "x"}}, {"target": {"name": "../up"}}, {"scores": {"split": {"mae": 1}}}],
 )
 def test_descriptions_that_once_got_through(cube, model, tmp_path, change):
-    spec = json.loads(file.to_json(model.spec))
-    spec |= {key: spec[key] | value for key, value in change.items()}
+    spec = json.loads(model.stored_spec.text)
+    spec["targets"][0] |= change.get("target", {})
+    spec["scores"] |= change.get("scores", {})
     with pytest.raises(ModelError, match="description is invalid"):
         use(tmp_path / "model", spec, dict(model.weights), cube)
 

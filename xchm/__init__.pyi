@@ -2,9 +2,7 @@
 from . import accessor as accessor
 from . import sample as sample
 from .assessment.change import change as change
-from .assessment.covariates import aspect as aspect
-from .assessment.covariates import cloud_cover as cloud_cover
-from .assessment.covariates import slope as slope
+from .assessment.cloud_cover import cloud_cover as cloud_cover
 from .assessment.plotting import plot as plot
 from .assessment.report import report as report
 from .assessment.scores import error_by as error_by
@@ -15,6 +13,8 @@ from .assessment.scores import score_objects as score_objects
 from .assessment.summary import epistemic_ratio as epistemic_ratio
 from .assessment.summary import interval as interval
 from .assessment.summary import summary as summary
+from .assessment.terrain import aspect as aspect
+from .assessment.terrain import slope as slope
 from .assessment.zonal import zonal as zonal
 from .drone.compare_methods import compare_methods as compare_methods
 from .drone.fit_plots import fit_plots as fit_plots
@@ -34,6 +34,7 @@ from .model.model import Model as Model
 from .networks.registry import register_architecture as register_architecture
 from .options import set_options as set_options
 from .reference.sources import rasterize as rasterize
+from .reference.sources import register_label_source as register_label_source
 from .storage.geotiff import to_cog as to_cog
 from .storage.zarr_store import open_map as open_map
 from .storage.zarr_store import to_zarr as to_zarr

@@ -15,7 +15,9 @@ def run(lab, axes):
     finland = Finland.load()
     model = lab.model("12-dates", finland)
     # Without the floor at zero, the members' mean is the ensemble's.
-    alone = replace(model.spec, members=1, target=replace(model.spec.target, non_negative=False))
+    alone = replace(
+        model.spec, members=1, targets=(replace(model.spec.target, non_negative=False),)
+    )
     maps = [finland.predict(xchm.Model.from_members(alone, [w])) for w in model.members()]
     rows = []
     for size in range(1, len(maps) + 1):

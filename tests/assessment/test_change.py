@@ -3,6 +3,7 @@
 import geopandas as gpd
 import numpy as np
 import pytest
+import rioxarray
 import shapely
 import xarray as xr
 
@@ -116,10 +117,16 @@ def test_unfamiliar_imagery_is_flagged_in_any_chunks(trained):
 
 
 def test_finland_in_july_knows_that_nicaragua_is_foreign(real_data):
-    from benchmarks.data import Finland
-
-    july = Finland.load().changed(lambda cube: cube.sel(time=cube.time.dt.month == 7))
-    model = july.fit(**QUICK)
+    training, others = [], []
+    for site in "ab":
+        cube = xr.load_dataset(real_data / "finland" / f"site-{site}.nc").chm.prepare()
+        labels = rioxarray.open_rasterio(
+            real_data / "finland" / f"site-{site}-biomass.tif", masked=True
+        )
+        july = cube.sel(time=cube.time.dt.month == 7)
+        training.append((july.isel(x=slice(192)), labels[0, :, :192]))
+        others.append(july.isel(x=slice(176, None)))
+    model = xchm.fit(*zip(*training, strict=True), target="biomass", **QUICK)
     tropics = xr.load_dataset(real_data / "nicaragua" / "cube.nc").chm.predict(model)
-    assert july.predict(model).unfamiliar.mean() <= 0.1
+    assert np.mean([cube.chm.predict(model).unfamiliar[:, 24:] for cube in others]) <= 0.1
     assert tropics.chm.summary().unfamiliar >= 0.8

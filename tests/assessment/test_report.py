@@ -130,7 +130,7 @@ def test_the_report_command(scene, expected, tmp_path, monkeypatch, capsys):
 
 def test_a_models_html(trained):
     model = trained[0]
-    spec = replace(model.spec, target=replace(model.spec.target, units=NASTY))
+    spec = replace(model.spec, targets=(replace(model.spec.target, units=NASTY),))
     page = Page(xchm.Model(spec, model.weights)._repr_html_())
     assert "script" not in page.tags
     assert NASTY in page.text

@@ -18,16 +18,16 @@ from sklearn.ensemble import RandomForestRegressor
 from sklearn.metrics import adjusted_rand_score
 
 import xchm
-from benchmarks.drones import derived_plots
+from tests.drone.plots import derived_plots
 from xchm import CubeError, ModelError, XchmError
 from xchm.cli import main
 from xchm.drone import forest, pseudolabel, regressors
-from xchm.drone.compare_methods import chances
-from xchm.drone.features import Features, segment
-from xchm.drone.forest import flatten, walk
+from xchm.drone.compare_methods import rope_probabilities
+from xchm.drone.features import FeatureExtractor, segment
+from xchm.drone.forest import forest_to_arrays, predict_trees
 from xchm.drone.methods import PlotSettings, estimate, make_learner
 from xchm.drone.plot_dataset import (
-    Unlabelled,
+    UnlabelledTiles,
     assign_folds,
     cross_validation_splits,
     open_plot_dataset,
@@ -93,8 +93,8 @@ def test_the_papers_features_of_a_known_picture(monkeypatch):
     tile[:, :10, :20], labels[:, :10, :20] = np.array([0.22, 0.4, 0.2, 0.58])[:, None, None], 1
     tile[:, 20:30, :10], labels[:, 20:30, :10], tile[:, 35:] = 0.05, 2, np.nan
     monkeypatch.setattr("xchm.drone.features.segment", lambda *_: labels)
-    features = Features(["red", "green", "blue", "nir"], 40, (0.3, 0.4, 0.5))
-    found = features.finish(features.sums(tile)[None])[0, :40]
+    features = FeatureExtractor(["red", "green", "blue", "nir"], 40, (0.3, 0.4, 0.5))
+    found = features.from_sums(features.sums(tile)[None])[0, :40]
     plant = [200 / 1400, 1100 / 1400, 200, 0, 60 / (4 * 200**0.5), 0]
     expected = [100 / 1400, 3 * 1600 / 1400, *plant, *plant, 0, 1300 / 1400, 0, 0, 0, 0]
     np.testing.assert_allclose(found, expected * 2, atol=1e-4)
@@ -103,14 +103,16 @@ def test_the_papers_features_of_a_known_picture(monkeypatch):
 def test_stored_trees_predict_as_scikit_learns():
     features = np.random.default_rng(0).normal(size=(300, 6)).astype(np.float32)
     fitted = RandomForestRegressor(9, random_state=0).fit(features[:80], features[:80, 0] ** 2)
-    np.testing.assert_allclose(walk(flatten(fitted), features), fitted.predict(features), atol=1e-6)
+    np.testing.assert_allclose(
+        predict_trees(forest_to_arrays(fitted), features), fitted.predict(features), atol=1e-6
+    )
 
 
 def test_splits_are_even_and_spread_over_the_ground(meadow, dataset):
     folds = assign_folds(dataset, np.ones(40, bool), np.random.default_rng(0))
     assert np.bincount(folds).tolist() == [8] * 5
     assert np.bincount(folds[np.isnan(dataset.labels[:, 1])]).tolist() == [2] * 5
-    west = dataset.places.centres[:, 1] < 100
+    west = dataset.positions.centres[:, 1] < 100
     assert np.ptp(np.bincount(folds[west])) <= 2
     for one in cross_validation_splits(dataset, folds):
         assert (np.sum(one, 0) == 1).all()
@@ -125,7 +127,7 @@ def test_no_unlabelled_tile_overlaps_a_held_out_plot(meadow):
     """The second flight shows the same ground again."""
     ortho, plots = meadow
     dataset = open_plot_dataset([ortho[:, :, :120], ortho[:, 7:, 43:]], plots, TARGETS, 1)
-    unlabelled = Unlabelled(dataset, 10**4, np.random.default_rng(0))
+    unlabelled = UnlabelledTiles(dataset, 10**4, np.random.default_rng(0))
     split = next(
         cross_validation_splits(
             dataset, assign_folds(dataset, np.ones(40, bool), np.random.default_rng(0))
@@ -133,12 +135,12 @@ def test_no_unlabelled_tile_overlaps_a_held_out_plot(meadow):
     )
 
     def squares(places):
-        corners = np.array([[0, 0], [7, 43]])[places.photos] + places.centres
+        corners = np.array([[0, 0], [7, 43]])[places.orthophoto_numbers] + places.centres
         return shapely.buffer(shapely.points(corners), 9.999, cap_style="square")
 
-    held = shapely.union_all(squares(dataset.places[split.validation | split.test]))
+    held = shapely.union_all(squares(dataset.positions[split.validation | split.test]))
     allowed = unlabelled._all[unlabelled.allowed(split)]
-    assert np.bincount(allowed.photos).min() > 50
+    assert np.bincount(allowed.orthophoto_numbers).min() > 50
     assert not shapely.intersects(squares(allowed), held).any()
     assert shapely.intersects(squares(unlabelled._all[unlabelled.numbers]), held).any()
 
@@ -156,7 +158,7 @@ def test_pseudo_labels_come_from_near_plots_by_inverse_distance():
     known = np.isfinite(found[:, 0])
     assert known.sum() > 10
     np.testing.assert_allclose(found[known, 0], kinds[20:][known])
-    kept = pseudolabel.capped(many := generator.exponential(size=(9000, 1)), generator)
+    kept = pseudolabel.subsample(many := generator.exponential(size=(9000, 1)), generator)
     assert len(set(kept)) == 5000
     assert many[kept].mean() > 1.2 * many.mean()
 
@@ -296,7 +298,7 @@ def test_the_comparison_agrees_with_baycomp_and_leaves_a_site_out(meadow):
     assert one.site_mae.sel(model="forest") < one.baseline_mae / 2
     pair = one.sel(model="autoencoder", other="forest")
     for rope in float(one.rope), float(pair.difference):
-        ours = chances(pair.difference.values, pair.difference_scale.values, 9, rope)
+        ours = rope_probabilities(pair.difference.values, pair.difference_scale.values, 9, rope)
         np.testing.assert_allclose(
             ours[::-1], baycomp.two_on_single(*one.split_mae.values[::-1], rope, 2), atol=1e-9
         )
@@ -308,7 +310,7 @@ def test_the_comparison_agrees_with_baycomp_and_leaves_a_site_out(meadow):
 
 @pytest.mark.parametrize(("site", "least"), [("kootenay", 0.88), ("soy", 0.92)])
 def test_the_forest_on_real_orthophotos(real_data, site, least):
-    path, size, plots = derived_plots(site, seed=1)
+    path, size, plots = derived_plots(real_data / "uav", site, seed=1)
     scores = xchm.fit_plots(path, plots, targets="height", size=size).scores
     assert scores["height, cross-validated"]["r"] >= least
     assert 0.82 <= scores["height, cross-validated"]["coverage_90"] <= 0.98

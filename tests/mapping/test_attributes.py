@@ -200,7 +200,7 @@ def test_a_map_does_not_say_where_the_plots_are(inventory, tmp_path, monkeypatch
     cube, plots, model = inventory
     out = cube.chm.predict(model)
     assert json.loads(out.training_footprint) == {"regions": []}
-    older = out.assign_attrs(attributes.ErrorRecord.of(model.spec).to_attrs())
+    older = out.assign_attrs(attributes.target_attrs(model))
     del older.attrs[attributes.WITHHELD]
     older.chm.to_zarr(tmp_path / "a.zarr")
     assert "runs" in older.training_footprint

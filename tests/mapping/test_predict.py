@@ -1,4 +1,4 @@
-from collections import Counter, OrderedDict, defaultdict
+from collections import Counter
 
 import dask
 import msgspec
@@ -11,11 +11,18 @@ from hypothesis import strategies as st
 
 import xchm
 import xchm.mapping.tile
-from tests.helpers import assert_same_map, deviations, no_computing, paper_network, random_model
+from tests.helpers import (
+    HEIGHT,
+    assert_same_map,
+    deviations,
+    no_computing,
+    paper_network,
+    random_model,
+)
 from xchm import CubeError, Model, ModelError, XchmError
 from xchm.engines import select
 from xchm.engines.cpu import recurrence
-from xchm.engines.cpu.recurrence import BFloat16Engine
+from xchm.model.spec import LabelCredit
 
 
 def exact(cube, model, **options):
@@ -64,16 +71,12 @@ def test_too_short_a_halo_would_show(cube, model, expected):
     assert deviations(cube.chm.predict(model, chunks=12).compute(), expected).max() > 0.01
 
 
-@pytest.mark.parametrize("rounding", [False, True])
-def test_the_default_path_is_within_its_budget(trained, monkeypatch, rounding):
+def test_the_default_path_is_within_its_budget(trained):
     model, cube, truth = trained
     assert model.spec.tolerates_half
-    if rounding:
-        monkeypatch.setattr(recurrence, "fastest_engine", lambda _: BFloat16Engine)
-        monkeypatch.setattr(xchm.mapping.tile, "_loaded", defaultdict(OrderedDict))
     result, reference = cube.chm.predict(model, chunks=24).compute(), exact(cube, model)
     errors = deviations(result, reference)
-    assert (1e-4 if rounding else 0) <= errors.mean() <= 0.02
+    assert errors.mean() <= 0.02
     assert np.quantile(errors, 0.999) <= 0.15
     maes = [float(abs(found.height - truth).mean()) for found in (result, reference)]
     assert maes[0] == pytest.approx(maes[1], rel=0.005)
@@ -238,3 +241,26 @@ def test_a_wrong_call_fails_at_the_call(cube, model, spoil, options, message):
     spoilt = spoil(cube)
     with pytest.raises(XchmError, match=message):
         spoilt.chm.predict(model, **options)
+
+
+@pytest.mark.parametrize("architecture", ["convlstm", "attention"])
+def test_each_of_several_targets_gets_its_own_layers_and_errors(cube, tmp_path, architecture):
+    changes = {"name": "biomass", "units": "t/ha", "quantity": None, "mean": 100.0, "std": 50.0}
+    credit = LabelCredit("inventory", "A forest service", "CC BY 4.0", "2020/2022")
+    biomass = msgspec.structs.replace(HEIGHT, **changes, sources=(credit,))
+    both = random_model(cube, 2, architecture, targets=(HEIGHT, biomass))
+    both.save(tmp_path / "model")
+    cube.chm.predict(tmp_path / "model", precision="exact").chm.to_zarr(tmp_path / "map.zarr")
+    result = xchm.open_map(tmp_path / "map.zarr")
+    assert "CC BY 4.0" in result.attrs["biomass.label_sources"]
+    assert [key for key in result.attrs if "quantity" in key] == ["height.quantity"]
+    for number, target in enumerate(both.spec.targets):
+        own = slice(2 * number, 2 * number + 2)
+        weights = {k: w[own] if ".output." in k else w for k, w in both.weights.items()}
+        alone = exact(cube, Model(msgspec.structs.replace(both.spec, targets=(target,)), weights))
+        np.testing.assert_allclose(result[target.name], alone[target.name], atol=1e-3)
+        np.testing.assert_allclose(result[f"{target.name}_epistemic"], alone.epistemic, 0.01, 1e-3)
+        bounds = result.chm.interval(target=target.name), alone.chm.interval()
+        np.testing.assert_allclose(bounds[0].upper, bounds[1].upper, 1e-4)
+        ratios = result.chm.epistemic_ratio(target=target.name), alone.chm.epistemic_ratio()
+        xr.testing.assert_allclose(*ratios, rtol=0.01)

@@ -169,7 +169,7 @@ def test_one_thread_reads_the_next_tile_while_it_computes(
         threading.Event().wait(0.15)
         return np.ones((4, 3, *window_shape(window)), np.int16)
 
-    def ensemble(pixels, days, keep):
+    def ensemble(inputs, keep):
         note("computing", 1)
         if state["done"] == 1:  # The first tile shows that reading is slow.
             wait_for(lambda: state["reads"] == 3, 10)
@@ -178,7 +178,7 @@ def test_one_thread_reads_the_next_tile_while_it_computes(
         return np.zeros((1, 2, 48, 48), np.float32)
 
     monkeypatch.setattr(xchm.imagery.readers._ArchiveReader, "__call__", read)
-    monkeypatch.setattr(tile, "load_ensemble", lambda *_: ensemble)
+    monkeypatch.setattr(tile.Predictor, "ensemble", lambda *_: ensemble)
     monkeypatch.setattr(scheduling, "_WORTH_HIDING", 0)
     model = random_model(xchm.open_stac(archive.items), members=1, halo=0)
     if scheduler == "cluster":

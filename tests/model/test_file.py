@@ -33,13 +33,34 @@ def test_saving_overwrites_only_when_told(model, tmp_path):
 
 
 def whole(model):
-    return file.encode(model.spec, model.weights)
+    return model.to_bytes()
 
 
 def with_spec(model, **changes):
     text = msgspec.json.encode(msgspec.to_builtins(model.spec) | changes)
-    header = {"xchm_format": "1", "spec": text.decode()}
+    header = {"xchm_format": "2", "spec": text.decode()}
     return save(model.weights, header | {"sha256": file.checksum(text, model.weights)})
+
+
+def with_input(model, **changes):
+    return with_spec(model, inputs=[msgspec.to_builtins(model.spec.optical) | changes])
+
+
+def test_a_new_field_changes_no_stored_identity(model, tmp_path):
+    """A file from before a field was added lacks it."""
+    fields = msgspec.to_builtins(model.spec)
+    del fields["upscale"]
+    stored = file.StoredSpec(file.FORMAT_VERSION, msgspec.json.encode(fields))
+    (tmp_path / "model").write_bytes(file.encode(stored, model.weights))
+    loaded = Model.load(tmp_path / "model")
+    assert loaded.spec == model.spec
+    assert loaded.identity == file.checksum(stored.text, model.weights) != model.identity
+
+
+def test_weights_of_another_network_are_refused(model, tmp_path):
+    (tmp_path / "model").write_bytes(with_spec(model, architecture="attention"))
+    with pytest.raises(ModelError, match="don't fit"):
+        Model.load(tmp_path / "model").networks()
 
 
 @pytest.mark.parametrize(
@@ -51,9 +72,12 @@ def with_spec(model, **changes):
         (lambda m: save({"w": np.ones(3)}), "xchm did not write it"),
         (lambda m: whole(m)[:-4] + b"oops", "checksum"),
         (lambda m: whole(m).replace(b'halo\\":3', b'halo\\":1'), "checksum"),
-        (lambda m: save(load(whole(m)), {"xchm_format": "2"}), "Upgrade xchm"),
+        (lambda m: save(load(whole(m)), {"xchm_format": "3"}), "Upgrade xchm"),
         (lambda m: with_spec(m, halo=-1), "invalid.*halo"),
-        (lambda m: with_spec(m, bands=["B04"]), "one value a band"),
+        (lambda m: with_input(m, channels=["B04"]), "one value for each channel"),
+        (lambda m: with_input(m, cloud_mask="scl"), "newer xchm"),
+        (lambda m: with_spec(m, upscale=4), "newer xchm"),
+        (lambda m: with_spec(m, novelty=1), "unknown field.*Upgrade xchm"),
         (lambda m: with_spec(m, members=3), "don't fit"),
     ],
 )

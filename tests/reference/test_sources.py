@@ -11,10 +11,9 @@ import xarray as xr
 import xchm
 from tests.helpers import QUICK, raster
 from tests.reference.test_lidar import point_cloud
-from xchm import LabelError, XchmError
+from xchm import LabelError, XchmError, register_label_source
 from xchm.reference import sources
 from xchm.reference.labels import LabelOptions
-from xchm.reference.sources import register_label_source
 
 HEIGHTS = np.arange(64.0).reshape(8, 8) / 2
 LIKE = raster(HEIGHTS)

@@ -67,7 +67,7 @@ def test_labels_in_test_polygons_touch_nothing_but_the_score(monkeypatch, wide, 
     assert distance_to(test)[training].min() == 6
     other = cube.chm.fit(height + 20 * test, split={"test": path}, buffer=50, **QUICK)
     assert all(np.array_equal(model.weights[name], other.weights[name]) for name in model.weights)
-    assert model.spec.calibration == other.spec.calibration
+    assert model.spec.target.calibration == other.spec.target.calibration
     assert other.scores["test polygons"]["bias"] < model.scores["test polygons"]["bias"] - 19
     with pytest.raises(XchmError, match=r"No label is left for test.*polygons"):
         cube.chm.fit(height[:, :100], split=path, **QUICK)

@@ -5,7 +5,7 @@ from scipy.stats import norm
 
 from xchm.uncertainty.calibration import Calibration, Residuals, calibrate, fit_residuals
 from xchm.uncertainty.correlogram import fit_correlation
-from xchm.uncertainty.metrics import scores
+from xchm.uncertainty.metrics import model_scores
 
 
 def draw(seed, size, noise=lambda g, n: g.normal(size=n)):
@@ -42,7 +42,7 @@ def test_intervals_hold_where_the_errors_shape_depends_on_the_estimate():
     calibration = calibrate(rows := skewed_when_low(1, 20_000), each_its_own(rows))
     rows = skewed_when_low(2, 50_000)
     for part in rows[:, rows[0] < 10], rows[:, rows[0] > 20]:
-        result = scores(part[0], calibration(part[1]), part[2], calibration.residuals)
+        result = model_scores(part[0], calibration(part[1]), part[2], calibration.residuals)
         assert result["coverage_90"] == pytest.approx(0.9, abs=0.06)
     widths = np.diff(calibration.residuals.factors(0.5), axis=0)[0]
     assert widths[0] < 0.5 * widths[-1]
@@ -81,9 +81,9 @@ def test_perfect_estimates_leave_a_positive_variance():
 
 def test_scores_by_hand():
     estimate, labels = np.array([1.0, 5, np.nan, 2]), np.array([2.0, 2, 1, np.nan])
-    assert scores(estimate, np.ones(4), labels, Residuals((0,), ((-2, 0, 2),))) == pytest.approx(
-        {"mae": 2, "rmse": 5**0.5, "bias": 1, "coverage_90": 0.5, "pixels": 2}
-    )
+    assert model_scores(
+        estimate, np.ones(4), labels, Residuals((0,), ((-2, 0, 2),))
+    ) == pytest.approx({"mae": 2, "rmse": 5**0.5, "bias": 1, "coverage_90": 0.5, "pixels": 2})
 
 
 def held_out(field, every):

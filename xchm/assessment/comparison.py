@@ -11,13 +11,13 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from xchm.assessment.validated_map import ValidatedMap, flag_share, map_windows, read
+from xchm.assessment.validated_map import ValidatedMap, flag_share, map_windows, read_window
 from xchm.core.windows import Window, shifted, tight_window
 from xchm.errors import LabelError, XchmError, warn
-from xchm.imagery.origins import is_lazy_file
+from xchm.imagery.layer_sources import is_lazy_file
 from xchm.mapping.edits import original_bounds
 from xchm.reference.labels import LabelOptions, Labels
-from xchm.reference.quantities import COVARIATE, check_units, measured
+from xchm.reference.quantities import COVARIATE, check_units, without_nodata
 from xchm.reference.rasters import ReferenceRaster, open_raster, raster_labels
 from xchm.reference.sources import Reference, grid_labels
 from xchm.uncertainty.binning import BinnedSums, Binning, add_values, fine_bins
@@ -27,7 +27,6 @@ RasterLike = xr.DataArray | xr.Dataset | str | os.PathLike[str]
 
 PAIRS = "pairs"
 _PAIR_BINS = 200
-_ANY_QUANTITY = LabelOptions(target=COVARIATE)
 _FLAT = -1.0  # The aspect that ArcGIS and others give to ground that is flat.
 
 
@@ -136,7 +135,9 @@ class Comparison:
         tight = tight_window(np.isfinite(labels))
         labels, window = labels[tight], shifted(tight, window)
         layers = {n: v.source for n, v in variables.items() if isinstance(v.source, xr.Variable)}
-        estimate, variance, flag, *others = read([*validated.layers, *layers.values()], window)
+        estimate, variance, flag, *others = read_window(
+            [*validated.layers, *layers.values()], window
+        )
         estimate, flag = validated.check(estimate, variance), flag_share(flag)
         known = np.isfinite(labels) & np.isfinite(estimate) & (variance > 0)
         if not known.any():
@@ -144,7 +145,9 @@ class Comparison:
         if self._is_outside_original(shifted(tight_window(known), window)):
             self._merged_windows.append(window)
         pixels = np.array([part[known] for part in (estimate, variance, labels, flag)], np.float32)
-        values = {name: measured(layer[known]) for name, layer in zip(layers, others, strict=True)}
+        values = {
+            name: without_nodata(layer[known]) for name, layer in zip(layers, others, strict=True)
+        }
         indices = {}
         for name, variable in variables.items():
             if isinstance(variable.source, Labels):
@@ -226,11 +229,7 @@ def raster_variable(validated: ValidatedMap, by: Any, bins: Any) -> BinVariable:
         # It may come from the same lazy map, so it is computed together with the map's layers.
         return BinVariable(values.variable, binning, name, raster.units)
     nearest = bool(whole or period)  # Classes and directions can't be averaged.
-    try:
-        labels = raster_labels([raster], validated.grid, _ANY_QUANTITY, nearest=nearest)
-    except LabelError as error:
-        cause = str(error).replace("reference", "raster").replace("cube", "map")
-        raise XchmError(cause) from None
+    labels = raster_labels([raster], validated.grid, _any_quantity("raster"), nearest=nearest)
     return BinVariable(labels, binning, name, raster.units)
 
 
@@ -240,11 +239,11 @@ def open_user_raster(
     """Open a raster that is not a reference, such as a DEM. Messages call it ``what``."""
     if not isinstance(source, str | os.PathLike | xr.DataArray | xr.Dataset):
         raise XchmError(f"The {what} is a path or an xarray object; got {type(source).__name__}.")
-    try:
-        return open_raster(source, _ANY_QUANTITY, validated and validated.grid)  # type: ignore[arg-type]
-    except LabelError as error:
-        cause = str(error).replace("he reference", f"he {what}")
-        raise XchmError(cause.replace("Pass it, as crs=", "Set it, as .rio.write_crs")) from None
+    return open_raster(source, _any_quantity(what), validated.grid if validated else None)
+
+
+def _any_quantity(called: str) -> LabelOptions:
+    return LabelOptions(target=COVARIATE, called=called)
 
 
 def _is_whole(values: xr.DataArray) -> bool:

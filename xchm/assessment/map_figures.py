@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from xchm.assessment.comparison import Comparison
 from xchm.assessment.table_figures import ORANGE, with_units
-from xchm.assessment.validated_map import ValidatedMap, flag_share, map_windows, read, tiling
+from xchm.assessment.validated_map import ValidatedMap, flag_share, map_windows, read_window, tiling
 from xchm.core.grid import Grid, pixel_metres
 from xchm.core.windows import Window, shifted, window_shape
 from xchm.reference.rasters import ReferenceRaster
@@ -39,7 +39,9 @@ def draw_map(figure: Figure, validated: ValidatedMap, comparison: Comparison | N
         layers.append(data["significant"].variable)
 
     def source(window: Window) -> list[np.ndarray]:
-        return read(layers, window) + ([comparison.read_labels(window)] if comparison else [])
+        return read_window(layers, window) + (
+            [comparison.read_labels(window)] if comparison else []
+        )
 
     shown = comparison.extent() if comparison else _whole(validated.grid)
     estimate, variance, flag, *others = _overview(layers[0], shown, source)
@@ -72,7 +74,7 @@ def draw_map(figure: Figure, validated: ValidatedMap, comparison: Comparison | N
 def draw_targets(figure: Figure, maps: list[ValidatedMap]) -> None:
     """Draw each target of a map above its σ."""
     layers = [layer for validated in maps for layer in validated.layers[:2]]
-    images = _overview(layers[0], _whole(maps[0].grid), lambda window: read(layers, window))
+    images = _overview(layers[0], _whole(maps[0].grid), lambda window: read_window(layers, window))
     estimates, sigmas = [], []
     for validated, estimate, variance in zip(maps, images[::2], images[1::2], strict=True):
         name, units = validated.name, {"units": validated.units}

@@ -11,6 +11,7 @@ import numpy as np
 import xarray as xr
 
 from xchm.assessment import scores
+from xchm.assessment.cloud_cover import cloud_cover
 from xchm.assessment.comparison import (
     PAIRS,
     BinVariable,
@@ -20,9 +21,9 @@ from xchm.assessment.comparison import (
     open_user_raster,
     raster_variable,
 )
-from xchm.assessment.covariates import aspect, cloud_cover, slope
 from xchm.assessment.plotting import draw_styled
 from xchm.assessment.summary import MUCH_UNFAMILIAR, epistemic_ratio, summary
+from xchm.assessment.terrain import aspect, slope
 from xchm.assessment.validated_map import ValidatedMap, stored_temporarily
 from xchm.assessment.zonal import Zones, stand_means
 from xchm.core.display import render

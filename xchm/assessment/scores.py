@@ -11,7 +11,7 @@ import pandas as pd
 import xarray as xr
 
 from xchm.assessment.comparison import PAIRS, BinVariable, Comparison, RasterLike, raster_variable
-from xchm.assessment.validated_map import ValidatedMap, is_tree_height, read
+from xchm.assessment.validated_map import ValidatedMap, is_tree_height, read_window
 from xchm.assessment.zonal import Zones
 from xchm.core.windows import Window
 from xchm.errors import XchmError
@@ -355,7 +355,7 @@ def score_objects(
     def read_layers(window: Window) -> list[np.ndarray]:
         estimate = labels = comparison.read_labels(window)
         if np.isfinite(labels).any():  # Else a lazy map need not be computed.
-            (estimate,) = read(validated.layers[:1], window)
+            (estimate,) = read_window(validated.layers[:1], window)
         sigma = np.where(np.isfinite(estimate + labels), np.float32(0), np.nan)
         return [sigma, estimate, labels]
 

@@ -14,7 +14,7 @@ from xchm.assessment.validated_map import (
     flag_share,
     map_windows,
     one_target,
-    read,
+    read_window,
 )
 from xchm.core.windows import Window
 from xchm.errors import XchmError
@@ -173,7 +173,7 @@ def _sums_by_year(
     """
 
     def work(window: Window) -> list[BinnedSums]:
-        found = [part.reshape(-1, *part.shape[-2:]) for part in read(layers, window)]
+        found = [part.reshape(-1, *part.shape[-2:]) for part in read_window(layers, window)]
         mapped = np.isfinite(validated.check(*found[:2]))
         return [
             count_pixels(*(part[year][known] for part in found))

@@ -21,13 +21,14 @@ from xchm.core.display import progress_bar
 from xchm.core.files import temporary_folder
 from xchm.core.georeference import north_up, require_grid
 from xchm.core.grid import Grid, pixel_metres
-from xchm.core.parallel import on_cluster, small_gdal_cache, thread_count
-from xchm.core.validation import LANDSCAPE, SIMULATED, is_height
+from xchm.core.parallel import on_cluster, small_gdal_cache, thread_count, waiting_pool
+from xchm.core.validation import CANOPY_HEIGHT, LANDSCAPE, SIMULATED
 from xchm.core.windows import Window
 from xchm.errors import XchmError
-from xchm.imagery.origins import sliceable
-from xchm.mapping.attributes import WITHHELD, ErrorRecord, withheld_footprint
+from xchm.imagery.layer_sources import sliceable
+from xchm.mapping.attributes import WITHHELD, ErrorRecord, migrated, withheld_footprint
 from xchm.mapping.edits import EditCheck
+from xchm.mapping.tile import VARIANCES
 from xchm.model.footprint import Footprint
 
 SIDE = 1024  # A window is about this many pixels wide and high.
@@ -135,8 +136,10 @@ def one_target(data: Any, verb: str, target: str | None) -> Any:
         return data
     name = target or names[0]
     own = {key.removeprefix(f"{name}."): value for key, value in data.attrs.items()}
-    others = [other + end for other in set(names) - {name} for end in ("", "_variance")]
-    data = data.drop_vars(others).rename({f"{name}_variance": "variance"})
+    ends = "", *(f"_{kind}" for kind in VARIANCES)
+    others = {other + end for other in set(names) - {name} for end in ends} - {name}
+    data = data.drop_vars(others, errors="ignore")
+    data = data.rename({f"{name}_{kind}": kind for kind in VARIANCES if f"{name}_{kind}" in data})
     data.attrs = {key: value for key, value in own.items() if "." not in key and key != "targets"}
     data.attrs["target"] = name
     return data
@@ -158,8 +161,8 @@ def _decoded(data: xr.Dataset) -> xr.Dataset:
 
 def is_tree_height(data: xr.Dataset) -> bool:
     """Say whether the target of a map with one target is the height of trees, in metres."""
-    name = str(data.attrs["target"])
-    return is_height(name) and data[name].attrs.get("units") == "m"
+    units = data[data.attrs["target"]].attrs.get("units")
+    return migrated(data).attrs.get("quantity") == CANOPY_HEIGHT and units == "m"
 
 
 def checked_estimate(data: xr.Dataset) -> xr.DataArray:
@@ -203,7 +206,7 @@ def _spans(layer: xr.Variable, axis: str) -> list[slice]:
     return [slice(*pair) for pair in pairwise([*edges, size])]
 
 
-def read(layers: Sequence[xr.Variable], window: Window) -> list[np.ndarray]:
+def read_window(layers: Sequence[xr.Variable], window: Window) -> list[np.ndarray]:
     """Read a window of all layers together, so that a lazy map's model runs only once."""
     import dask
     from dask.base import get_scheduler
@@ -232,19 +235,14 @@ def _shared_pool(threads: int, process: int) -> ThreadPoolExecutor:
 def map_windows[T, R](work: Callable[[T], R], windows: Sequence[T], title: str) -> Iterator[R]:
     """Run ``work`` on threads and yield the results in order. Only a few are held at a time."""
     threads = min(thread_count(), 2 * _MOST_THREADS if on_cluster() else _MOST_THREADS)
-    pool, running = ThreadPoolExecutor(threads, "xchm-windows"), deque[Future[R]]()
-    counted = progress_bar(title, windows, unit="tile", delay=2)
-    try:
-        with small_gdal_cache():
-            for window in counted:
-                running.append(pool.submit(work, window))
-                if len(running) > 2 * threads:
-                    yield running.popleft().result()
-            while running:
+    running = deque[Future[R]]()
+    with small_gdal_cache(), waiting_pool("windows", threads, wait=False) as pool:
+        for window in progress_bar(title, windows, unit="tile", delay=2):
+            running.append(pool.submit(work, window))
+            if len(running) > 2 * threads:
                 yield running.popleft().result()
-    finally:
-        # Unlike waiting_pool, don't wait: after Ctrl-C, a lazy map's windows may take minutes.
-        pool.shutdown(wait=False, cancel_futures=True)
+        while running:
+            yield running.popleft().result()
 
 
 @contextmanager
@@ -265,7 +263,7 @@ def stored_temporarily(validated: ValidatedMap) -> Iterator[ValidatedMap]:
             n: (v.dims, da.empty(v.shape, dtype=v.dtype, chunks=SIDE)) for n, v in layers.items()
         }
         xr.Dataset(empty).to_zarr(folder, compute=False, consolidated=False)
-        parts = map_windows(partial(read, list(layers.values())), windows, "Mapping")
+        parts = map_windows(partial(read_window, list(layers.values())), windows, "Mapping")
         for window, found in zip(windows, parts, strict=True):
             tile = {n: (v.dims, part) for (n, v), part in zip(layers.items(), found, strict=True)}
             region = dict(zip("yx", window, strict=True))

@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from xchm.assessment.summary import check_level
-from xchm.assessment.validated_map import ValidatedMap, flag_share, read, tiling
+from xchm.assessment.validated_map import ValidatedMap, flag_share, read_window, tiling
 from xchm.core.geometry import open_shapes
 from xchm.core.grid import Grid, check_convertible
 from xchm.core.windows import Window
@@ -83,7 +83,7 @@ def stand_means(validated: ValidatedMap, zones: Zones, level: float) -> dict[str
     import shapely
 
     def read_layers(window: Window) -> list[np.ndarray]:
-        estimate, variance, flag = read(validated.layers, window)
+        estimate, variance, flag = read_window(validated.layers, window)
         estimate = validated.check(estimate, variance)
         sigma = np.sqrt(np.where(np.isfinite(estimate) & (variance > 0), variance, np.nan))
         return [sigma, estimate, flag_share(flag)]

@@ -19,7 +19,7 @@ from dask.system import CPU_COUNT
 
 import xchm
 from xchm.assessment.summary import MUCH_UNFAMILIAR
-from xchm.assessment.validated_map import map_windows, read, tiling
+from xchm.assessment.validated_map import map_windows, read_window, tiling
 from xchm.core.display import number
 from xchm.core.files import atomic_write, public_name, user_path
 from xchm.core.georeference import north_up
@@ -124,7 +124,7 @@ def _warn_if_foreign(result: xr.Dataset, model: Model) -> None:
     layers = result["unfamiliar"].variable, result[evidence].variable
 
     def count(window: Window) -> np.ndarray:
-        flags, seen = read(layers, window)
+        flags, seen = read_window(layers, window)
         return np.count_nonzero([flags == 1, seen >= least], (-2, -1))
 
     flagged, mapped = np.sum(

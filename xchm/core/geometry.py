@@ -33,7 +33,7 @@ class Area:
 
     shape: Any
     crs: str
-    outlined: bool
+    is_polygon: bool
 
     def to(self, crs: str) -> Any:
         """Give the shape in another CRS."""
@@ -92,7 +92,7 @@ def _from_bbox(bbox: Any) -> Area:
             f"bbox= runs from {west:g}° eastwards to {east:g}°, too far for one grid. Its order "
             "is (west, south, east, north)."
         )
-    return Area(shapely.box(west, south, west + width, north), LONLAT, outlined=False)
+    return Area(shapely.box(west, south, west + width, north), LONLAT, is_polygon=False)
 
 
 def _from_geometry(geometry: Any, keyword: str) -> Area:
@@ -109,8 +109,8 @@ def _from_geometry(geometry: Any, keyword: str) -> Area:
             )
         whole = unwrap(whole)
     pieces = shapely.make_valid(shapely.get_parts(whole))
-    outlined = bool((shapely.get_dimensions(pieces) == 2).all())
-    return Area(shapely.union_all(pieces), table.crs.to_string(), outlined)
+    is_polygon = bool((shapely.get_dimensions(pieces) == 2).all())
+    return Area(shapely.union_all(pieces), table.crs.to_string(), is_polygon)
 
 
 def unwrap(shape: Any, near: float | None = None) -> Any:

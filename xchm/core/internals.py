@@ -1,4 +1,4 @@
-"""Every use of a private or undocumented name of Dask, xarray and Zarr.
+"""Every use of a private or undocumented name of Dask, xarray, Zarr, Numba and rasterio.
 
 A new release of these libraries may change such a name without notice. The tests of this module
 then fail, and only this module needs repair. Each library is imported only when it is needed.
@@ -83,3 +83,34 @@ def _is_from_distributed(layer: Mapping[Any, Any]) -> bool:
         for task in next(iter(tasks.values())), next(reversed(tasks.values())):
             makers += [type(task), getattr(task, "func", None)]
     return any(str(getattr(maker, "__module__", "")).startswith("distributed") for maker in makers)
+
+
+def worker_threads(worker: Any) -> int:
+    """Give the number of threads of a worker of dask.distributed."""
+    return worker.state.nthreads
+
+
+def stamp_numba_cache(compiled: Any, stamp: str) -> None:
+    """Make a compiled function's cache valid for this stamp, and not for its file's time."""
+    compiled._cache._cache_file._source_stamp = stamp
+
+
+def numba_instructions() -> list[str]:
+    """List the instruction sets that Numba compiles for, such as "+avx2"."""
+    from numba.core.registry import cpu_target
+
+    return cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+
+
+def numba_code_helpers() -> Any:
+    """Give Numba's helpers for writing LLVM code."""
+    from numba.core import cgutils
+
+    return cgutils
+
+
+def gdal_error() -> type[Exception]:
+    """Give the class of the errors that rasterio passes on from GDAL."""
+    from rasterio._err import CPLE_BaseError
+
+    return CPLE_BaseError

@@ -11,6 +11,8 @@ from typing import Any
 
 import numba
 
+from xchm.core.internals import stamp_numba_cache
+
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
 _PACKAGE = Path(__file__).parents[1]
 
@@ -21,7 +23,7 @@ def kernel(function: Callable[..., Any]) -> Any:
         compiled = numba.njit(function, cache=True, **_OPTIONS)
     except RuntimeError:  # No folder can be written, so each process compiles for itself.
         return numba.njit(function, **_OPTIONS)
-    compiled._cache._cache_file._source_stamp = _source_hash()
+    stamp_numba_cache(compiled, _source_hash())
     return compiled
 
 

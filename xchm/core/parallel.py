@@ -90,20 +90,25 @@ def thread_count() -> int:
     return 1 if get_scheduler() is dask.get else dask.config.get("num_workers", None) or CPU_COUNT
 
 
-@contextmanager
-def thread_pool(purpose: str, most: int | None = None) -> Iterator[ThreadPoolExecutor]:
+def thread_pool(
+    purpose: str, most: int | None = None, wait: bool = True
+) -> AbstractContextManager[ThreadPoolExecutor]:
     """Give a pool for computing, with one thread per core and no more than ``most``."""
     from dask.system import CPU_COUNT
 
-    with waiting_pool(purpose, min(CPU_COUNT, most or CPU_COUNT)) as pool:
-        yield pool
+    return waiting_pool(purpose, min(CPU_COUNT, most or CPU_COUNT), wait)
 
 
 @contextmanager
-def waiting_pool(purpose: str, threads: int = REQUESTS_AT_ONCE) -> Iterator[ThreadPoolExecutor]:
-    """Give a pool for work that waits, as for a server. After an error, no new task starts."""
+def waiting_pool(
+    purpose: str, threads: int = REQUESTS_AT_ONCE, wait: bool = True
+) -> Iterator[ThreadPoolExecutor]:
+    """Give a pool for work that waits, as for a server. After an error, no new task starts.
+
+    Tasks that may take minutes need ``wait=False``, so that Ctrl-C returns at once.
+    """
     pool = ThreadPoolExecutor(threads, f"xchm-{purpose}")
     try:
         yield pool
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(wait, cancel_futures=True)

@@ -9,7 +9,7 @@ import xarray as xr
 
 from xchm.core.validation import SIMULATED
 from xchm.drone.field_plots import Targets
-from xchm.drone.fit_plots import KEYWORDS, calibrated, prepare_study, scored
+from xchm.drone.fit_plots import KEYWORDS, calibrate_target, prepare_dataset, score_estimates
 from xchm.drone.methods import check_method, learn_all, make_learner
 from xchm.drone.plot_dataset import (
     FOLDS,
@@ -117,7 +117,7 @@ def compare_methods(
     methods = [methods] if isinstance(methods, str) else list(dict.fromkeys(methods))
     for method in methods or [""]:  # An empty list is refused too.
         check_method(method)
-    dataset, settings = prepare_study(ortho, plots, targets, size, given | {"seed": seed})
+    dataset, settings = prepare_dataset(ortho, plots, targets, size, given | {"seed": seed})
     site = _held_out_site(dataset, hold_out)
     dataset.check_labels(~site)
     splits = _repeated_splits(dataset, site, np.random.default_rng(settings.seed))
@@ -172,9 +172,11 @@ def _scores(
         first, others = number - number % FOLDS, np.full(len(site), np.nan)
         for fold in set(range(first, first + FOLDS)) - {number}:
             others[splits[fold].test] = estimates[fold, splits[fold].test]
-        calibration = calibrated(dataset, target, others)
+        calibration = calibrate_target(dataset, target, others)
         own, labels = estimates[number], dataset.labels[:, target]
-        parts = (scored(calibration, own[plots], labels[plots]) for plots in (split.test, site))
+        parts = (
+            score_estimates(calibration, own[plots], labels[plots]) for plots in (split.test, site)
+        )
         found.append([[part[name] for name in _SCORES] for part in parts])
     return found
 
@@ -213,7 +215,9 @@ def _with_tests(table: xr.Dataset) -> xr.Dataset:
     differences = table["split_mae"] - table["split_mae"].rename(model="other")
     dims = "target", "model", "other"
     centre, scale, degrees = posterior(differences.transpose(*dims, "split").values, FOLDS)
-    better, equivalent, worse = chances(centre, scale, degrees, table["rope"].values[:, None, None])
+    better, equivalent, worse = rope_probabilities(
+        centre, scale, degrees, table["rope"].values[:, None, None]
+    )
     tests = {
         "difference": centre,
         "difference_scale": scale,
@@ -236,7 +240,9 @@ def posterior(differences: np.ndarray, folds: int) -> tuple[np.ndarray, np.ndarr
     return differences.mean(-1), np.sqrt(variance), count - 1
 
 
-def chances(centre: np.ndarray, scale: np.ndarray, degrees: int, rope: np.ndarray) -> np.ndarray:
+def rope_probabilities(
+    centre: np.ndarray, scale: np.ndarray, degrees: int, rope: np.ndarray
+) -> np.ndarray:
     """Stack the probabilities that the mean lies below, within and above ±``rope``."""
     from scipy.special import stdtr
 

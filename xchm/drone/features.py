@@ -23,7 +23,7 @@ _BINS, _QUANTILES = 128, np.array([0.05, 0.25, 0.5, 0.75, 0.95])
 _TINY = np.float32(1e-4)
 
 
-class Features:
+class FeatureExtractor:
     """Computes the features of tiles of ``side`` pixels. ``levels`` come from `plant_levels`."""
 
     def __init__(self, bands: Sequence[str], side: int, levels: Sequence[float]) -> None:
@@ -43,7 +43,7 @@ class Features:
         classes = [_class_sums(sums, self.levels) for sums in segments]
         return np.concatenate([[valid.sum()], *classes, *_colour_sums(layers, valid, self.lags)])
 
-    def finish(self, sums: Array) -> Array:
+    def from_sums(self, sums: Array) -> Array:
         """Convert (tile, sum) to (tile, feature). The first 40 features are the paper's."""
         layers, scales, count = 2 + 2 * len(self.bands), len(self.scales), len(sums)
         edges = np.cumsum([1, 20 * scales, 3 * layers, layers * _BINS])

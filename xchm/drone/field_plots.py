@@ -162,14 +162,14 @@ def locate_plots(
     tiles = np.zeros((len(x), len(orthophotos[0].bands), side, side), np.float32)
     visible, swapped = np.zeros(len(x)), np.zeros(len(x), bool)
     for number, resampled in enumerate(orthophotos):
-        orthophoto, grid = resampled.photo, resampled.photo.grid
+        orthophoto, grid = resampled.source, resampled.source.grid
         swapped |= on_grid(*pixel_positions(y, x, plots.crs, grid), grid)
         centres = _locate(x, y, plots.crs, orthophoto)
         for plot in np.flatnonzero(on_grid(centres[:, 0], centres[:, 1], grid) & (visible < 1)):
             tile = resampled.tile(centre := centres[plot] / resampled.ratios, side)
             if (share := np.isfinite(tile[0]).mean()) > visible[plot]:
                 visible[plot], tiles[plot] = share, tile
-                found.photos[plot], found.centres[plot] = number, centre
+                found.orthophoto_numbers[plot], found.centres[plot] = number, centre
     kept = visible >= _LEAST_VISIBLE
     if names := list_some(plots.names[swapped & ~kept]):
         raise LabelError(f"The coordinates of {names} look swapped. Exchange them.")
@@ -195,14 +195,14 @@ class PlotPositions:
     its centre there, in the model's pixels.
     """
 
-    photos: np.ndarray
+    orthophoto_numbers: np.ndarray
     centres: np.ndarray
 
     def __len__(self) -> int:
-        return len(self.photos)
+        return len(self.orthophoto_numbers)
 
     def __getitem__(self, chosen: Any) -> PlotPositions:
-        return PlotPositions(self.photos[chosen], self.centres[chosen])
+        return PlotPositions(self.orthophoto_numbers[chosen], self.centres[chosen])
 
     def overlap(
         self, others: PlotPositions, orthophotos: Sequence[ResampledOrthophoto], reach: float
@@ -211,19 +211,22 @@ class PlotPositions:
         from scipy.spatial import KDTree
 
         near = np.zeros(len(self), bool)
-        for own in np.unique(self.photos):
-            here, tree = self.photos == own, KDTree(others._centres_in(own, orthophotos))
+        for own in np.unique(self.orthophoto_numbers):
+            here, tree = (
+                self.orthophoto_numbers == own,
+                KDTree(others._centres_in(own, orthophotos)),
+            )
             near[here] = tree.query(self.centres[here], p=np.inf)[0] < reach
         return near
 
     def _centres_in(self, number: int, orthophotos: Sequence[ResampledOrthophoto]) -> np.ndarray:
         """Convert all centres to the rows and columns of one orthophoto."""
         centres, target = self.centres.copy(), orthophotos[number]
-        for other in set(self.photos.tolist()) - {number}:
-            grid, theirs = orthophotos[other].photo.grid, self.photos == other
+        for other in set(self.orthophoto_numbers.tolist()) - {number}:
+            grid, theirs = orthophotos[other].source.grid, self.orthophoto_numbers == other
             rows, columns = (centres[theirs] * orthophotos[other].ratios).T
             x, y = grid.transform @ (columns, rows)
-            centres[theirs] = _locate(x, y, grid.crs, target.photo) / target.ratios
+            centres[theirs] = _locate(x, y, grid.crs, target.source) / target.ratios
         return centres
 
 

@@ -26,7 +26,7 @@ from xchm.model.spec import SPLIT, PlotSpec, Target
 from xchm.networks.registry import PlotMethod
 from xchm.uncertainty.calibration import calibrate, fit_spread
 from xchm.uncertainty.correlogram import fit_correlation
-from xchm.uncertainty.metrics import scores
+from xchm.uncertainty.metrics import model_scores
 
 _SETTINGS = {field.name for field in fields(PlotSettings)}
 _READING = set(list(signature(open_plot_dataset).parameters)[4:])
@@ -114,8 +114,8 @@ def fit_plots(
     from xchm.drone.features import plant_levels
 
     check_method(method)
-    dataset, settings = prepare_study(ortho, plots, targets, size, keywords)
-    everything = np.ones(len(dataset.places), bool)
+    dataset, settings = prepare_dataset(ortho, plots, targets, size, keywords)
+    everything = np.ones(len(dataset.positions), bool)
     folds = assign_folds(dataset, everything, np.random.default_rng(settings.seed))
     splits = [
         *cross_validation_splits(dataset, folds),
@@ -125,7 +125,7 @@ def fit_plots(
     for split, fitted in zip(splits, learn_all(method, learn, dataset, splits), strict=True):
         estimates[split.test] = np.maximum(fitted.estimates[split.test], dataset.floors)
 
-    found = tuple(calibrated(dataset, i, column) for i, column in enumerate(estimates.T))
+    found = tuple(calibrate_target(dataset, i, column) for i, column in enumerate(estimates.T))
     scores = {
         f"{target.name}, {SPLIT}": _cross_scores(dataset, i, estimates[:, i], folds)
         for i, target in enumerate(found)
@@ -138,7 +138,7 @@ def fit_plots(
         size=dataset.size,
         side=dataset.side,
         white=resampled.white,
-        brightness=resampled.photo.brightness,
+        brightness=resampled.source.brightness,
         levels=plant_levels(dataset.tiles, dataset.bands),  # type: ignore[arg-type]
         familiar=tuple(
             zip((colours.min(0) - margin).tolist(), (colours.max(0) + margin).tolist(), strict=True)
@@ -152,7 +152,7 @@ def fit_plots(
     return PlotModel(spec, fitted.weights)
 
 
-def prepare_study(
+def prepare_dataset(
     ortho: Any, plots: Any, targets: Targets, size: float | None, keywords: dict[str, Any]
 ) -> tuple[PlotDataset, PlotSettings]:
     settings, label_options = (
@@ -167,10 +167,13 @@ def _cross_scores(
 ) -> dict[str, float]:
     """Score each fold with intervals from the other folds' errors. JSON can't hold NaN."""
     labels = dataset.labels[:, target]
-    overall, inside = scored(calibrated(dataset, target, estimates), estimates, labels), 0.0
+    overall, inside = (
+        score_estimates(calibrate_target(dataset, target, estimates), estimates, labels),
+        0.0,
+    )
     for own in (folds == fold for fold in range(FOLDS)):
-        bars = calibrated(dataset, target, np.where(own, np.nan, estimates))
-        part = scored(bars, estimates[own], labels[own])
+        bars = calibrate_target(dataset, target, np.where(own, np.nan, estimates))
+        part = score_estimates(bars, estimates[own], labels[own])
         inside += np.nan_to_num(part["coverage_90"] * part["plots"])
     overall["coverage_90"] = inside / overall["plots"]
     return {name: float(np.nan_to_num(value)) for name, value in overall.items()}
@@ -181,7 +184,10 @@ def _footprint(dataset: PlotDataset) -> Footprint:
     for number, resampled in enumerate(dataset.orthophotos):
         masks: list[tuple[Window, np.ndarray]] = []
         for centre in (
-            dataset.places.centres[dataset.places.photos == number] * 2 * reach / dataset.side
+            dataset.positions.centres[dataset.positions.orthophoto_numbers == number]
+            * 2
+            * reach
+            / dataset.side
         ):
             rows, columns = (slice(max(round(at - reach), 0), round(at + reach)) for at in centre)
             masks.append(
@@ -195,14 +201,16 @@ def _footprint(dataset: PlotDataset) -> Footprint:
     return Footprint(tuple(regions))
 
 
-def calibrated(dataset: PlotDataset, target: int, estimates: np.ndarray) -> Target:
+def calibrate_target(dataset: PlotDataset, target: int, estimates: np.ndarray) -> Target:
     """Calibrate a target from each plot's held-out estimate, which may be NaN."""
     labels, (name, units) = dataset.labels[:, target], list(dataset.units.items())[target]
     known = np.flatnonzero(np.isfinite(estimates + labels))
-    estimates, labels, places = estimates[known], labels[known], dataset.places[known]
+    estimates, labels, places = estimates[known], labels[known], dataset.positions[known]
     spread = fit_spread(estimates, labels - estimates)
     calibration = calibrate(np.stack([estimates, spread(estimates), labels]), known)
-    cells = np.rint(places.centres / (dataset.side / 2)) + _APART * places.photos[:, None]
+    cells = (
+        np.rint(places.centres / (dataset.side / 2)) + _APART * places.orthophoto_numbers[:, None]
+    )
     blocks = np.lexsort(cells.T).argsort() // _PLOTS_PER_BLOCK
     errors = (labels - estimates) / np.sqrt(calibration(spread(estimates)))
     correlation = fit_correlation(errors, np.column_stack([blocks, cells]), dataset.size / 2)
@@ -220,11 +228,13 @@ def calibrated(dataset: PlotDataset, target: int, estimates: np.ndarray) -> Targ
     )
 
 
-def scored(target: Target, estimates: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+def score_estimates(target: Target, estimates: np.ndarray, labels: np.ndarray) -> dict[str, float]:
     """Score estimates. A score is NaN where there are too few plots to tell."""
     known = np.isfinite(estimates + labels)
     estimates, labels = estimates[known], labels[known]
-    found = scores(estimates, target.variance(estimates), labels, target.calibration.residuals)
+    found = model_scores(
+        estimates, target.variance(estimates), labels, target.calibration.residuals
+    )
     varies = len(labels) > 2 and np.ptp(labels) and np.ptp(estimates)
     plots = found.pop("pixels")
     return found | {

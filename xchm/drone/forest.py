@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from xchm.core.parallel import thread_pool
-from xchm.drone.features import Features, plant_levels
+from xchm.drone.features import FeatureExtractor, plant_levels
 from xchm.drone.methods import Fitted, PlotSettings, quarters
 from xchm.drone.plot_dataset import PlotDataset, PlotSplit
 
@@ -24,10 +24,12 @@ class ForestLearner:
 
     def __init__(self, dataset: PlotDataset, settings: PlotSettings) -> None:
         self.dataset, self.seed = dataset, settings.seed
-        features = Features(dataset.bands, dataset.side, plant_levels(dataset.tiles, dataset.bands))
+        features = FeatureExtractor(
+            dataset.bands, dataset.side, plant_levels(dataset.tiles, dataset.bands)
+        )
         with thread_pool("features") as pool:
             sums = [list(pool.map(features.sums, part)) for part in quarters(dataset.tiles)]
-        self.features = features.finish(np.sum(sums, 0))
+        self.features = features.from_sums(np.sum(sums, 0))
 
     def __call__(self, split: PlotSplit) -> Fitted:
         """Fit on the training and validation plots together, as the tuning is out of bag."""
@@ -37,7 +39,7 @@ class ForestLearner:
             known = (split.training | split.validation) & np.isfinite(labels)
             trees, chosen[name] = tuned_forest(self.features[known], labels[known], self.seed)
             weights |= {f"{number}.{part}": values for part, values in trees.items()}
-            estimates.append(walk(trees, self.features))
+            estimates.append(predict_trees(trees, self.features))
         return Fitted(weights, np.stack(estimates, 1), chosen)
 
 
@@ -51,10 +53,10 @@ def tuned_forest(features: Array, labels: Array, seed: int) -> tuple[dict[str, A
 
     best = max(_GRID, key=score)
     forest = RandomForestRegressor(_TREES, random_state=seed, **best).fit(features, labels)
-    return flatten(forest), best
+    return forest_to_arrays(forest), best
 
 
-def flatten(forest: Any) -> dict[str, Array]:
+def forest_to_arrays(forest: Any) -> dict[str, Array]:
     """Convert scikit-learn's forest to plain arrays.
 
     A leaf is its own child. ``values`` holds a leaf's prediction, or a branch's threshold.
@@ -74,26 +76,28 @@ def flatten(forest: Any) -> dict[str, Array]:
     return dict(zip(_PARTS, (*whole, np.concatenate(values).astype(np.float32)), strict=True))
 
 
-class Forests:
+class ForestPredictor:
     """Predicts with one forest for each target. Weights are named ``<target's number>.<part>``."""
 
-    def __init__(self, features: Features, weights: Mapping[str, Array], targets: int) -> None:
+    def __init__(
+        self, features: FeatureExtractor, weights: Mapping[str, Array], targets: int
+    ) -> None:
         self.features = features
         self._no_sums = features.sums(np.full((len(features.bands), 2, 2), np.nan, np.float32))
         self.forests = [{part: weights[f"{i}.{part}"] for part in _PARTS} for i in range(targets)]
         for trees in self.forests:
-            _check_trees(trees, features.finish(self._no_sums[None] + 1).shape[1])
+            _check_trees(trees, features.from_sums(self._no_sums[None] + 1).shape[1])
 
-    def digest(self, quarters: Array) -> Array:
+    def encode_quarters(self, quarters: Array) -> Array:
         has_imagery = zip(quarters, np.isfinite(quarters[:, 0]).any((1, 2)), strict=True)
         return np.array([self.features.sums(q) if has else self._no_sums for q, has in has_imagery])
 
-    def __call__(self, digests: Sequence[Array]) -> Array:
-        features = self.features.finish(np.sum(digests, 0))
-        return np.stack([walk(trees, features) for trees in self.forests], 1)
+    def __call__(self, encoded: Sequence[Array]) -> Array:
+        features = self.features.from_sums(np.sum(encoded, 0))
+        return np.stack([predict_trees(trees, features) for trees in self.forests], 1)
 
 
-def walk(trees: Mapping[str, Array], features: Array) -> Array:
+def predict_trees(trees: Mapping[str, Array], features: Array) -> Array:
     """Predict by walking down all the trees at once, and averaging their leaves."""
     roots, children, chosen, values = (trees[part] for part in _PARTS)
     nodes, rows = np.tile(roots, (len(features), 1)), np.arange(len(features))[:, None]

@@ -64,11 +64,11 @@ class Fitted(NamedTuple):
 class PlotPredictor(Protocol):
     """A fitted method. It works on quarters, which the overlapping windows of a map share."""
 
-    def digest(self, quarters: np.ndarray) -> np.ndarray:
+    def encode_quarters(self, quarters: np.ndarray) -> np.ndarray:
         """Compute from (quarter, band, y, x) all that needs only one quarter at a time."""
 
-    def __call__(self, digests: Sequence[np.ndarray]) -> np.ndarray:
-        """Predict (window, target) from the digests of the four quarters, in reading order."""
+    def __call__(self, encoded: Sequence[np.ndarray]) -> np.ndarray:
+        """Predict (window, target) from the encoded of the four quarters, in reading order."""
 
 
 def check_method(method: str) -> None:
@@ -114,14 +114,14 @@ def learn_all(
             return learn(split)
 
     # The matrices of t-SNE are too small to gain from several threads.
-    with threadpool_limits(1, "blas"), thread_pool("plots", FOLDS) as pool:
+    with threadpool_limits(1, "blas"), thread_pool("plots", FOLDS, wait=False) as pool:
         fits = pool.map(learn_on_one_thread, splits) if side_by_side else map(learn, splits)
         yield from progress_bar(method, fits, total=len(splits), unit="fit")
 
 
 def estimate(predictor: PlotPredictor, tiles: np.ndarray) -> np.ndarray:
     """Predict (tile, target) from whole tiles."""
-    return predictor([predictor.digest(part) for part in quarters(tiles)])
+    return predictor([predictor.encode_quarters(part) for part in quarters(tiles)])
 
 
 def quarters(tiles: np.ndarray) -> list[np.ndarray]:

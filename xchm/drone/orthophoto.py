@@ -19,7 +19,7 @@ from xchm.core.raster_files import FileMask, file_mask
 from xchm.core.validation import SIMULATED
 from xchm.core.windows import TILE, Window
 from xchm.errors import CubeError
-from xchm.imagery.origins import is_lazy_file, layer_tokens, sliceable
+from xchm.imagery.layer_sources import is_lazy_file, layer_tokens, sliceable
 
 _BAND_SETS = ("red", "green", "blue", "nir"), ("red", "green", "blue"), ("nir", "red", "green")
 _BAND_PATTERNS = {
@@ -133,13 +133,13 @@ class ResampledOrthophoto:
     ``pixel`` is in metres. ``white`` is the share of the full scale that becomes 1.
     """
 
-    photo: Orthophoto
+    source: Orthophoto
     bands: Sequence[str]
     pixel: float
     white: float
 
     def __post_init__(self) -> None:
-        source = self.photo
+        source = self.source
         if lacking := [band for band in self.bands if band not in source.names]:
             problem = f"The model needs {lacking}, and {source.name} has {source.names}."
             raise CubeError(f"{problem} {_FIX}")
@@ -152,7 +152,7 @@ class ResampledOrthophoto:
     @cached_property
     def ratios(self) -> np.ndarray:
         """Return how many rows and columns of the orthophoto make one pixel of the model."""
-        return self.pixel / self.photo.metres
+        return self.pixel / self.source.metres
 
     def read(self, corner: Sequence[float], shape: Sequence[int]) -> np.ndarray:
         """Read (band, y, x), with NaN where it is missing. The corner is in the model's pixels.
@@ -165,13 +165,15 @@ class ResampledOrthophoto:
             centres = (start + (np.arange(count * factor) + 0.5) / factor) * ratio
             picks.append(np.floor(centres + 1e-6).astype(int))
         values = np.full((len(self.bands), *map(len, picks)), np.nan, np.float32)
-        sizes = zip(picks, self.photo.grid.shape, strict=True)
+        sizes = zip(picks, self.source.grid.shape, strict=True)
         inside = [slice(*np.searchsorted(pick, [0, size])) for pick, size in sizes]
         rows, columns = (pick[span] for pick, span in zip(picks, inside, strict=True))
         if len(rows) and len(columns):
-            raw = self.photo.raw((slice(rows[0], rows[-1] + 1), slice(columns[0], columns[-1] + 1)))
+            raw = self.source.raw(
+                (slice(rows[0], rows[-1] + 1), slice(columns[0], columns[-1] + 1))
+            )
             raw = raw.take(rows - rows[0], 1).take(columns - columns[0], 2)
-            values[:, *inside] = self.photo.decode(raw, self.bands)
+            values[:, *inside] = self.source.decode(raw, self.bands)
         if factors.max() > 1:
             values = values.reshape(-1, shape[0], factors[0], shape[1], factors[1]).mean((2, 4))
         return values if self.white == 1 else values / np.float32(self.white)

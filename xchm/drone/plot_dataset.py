@@ -42,7 +42,7 @@ class PlotDataset:
 
     orthophotos: Sequence[ResampledOrthophoto]
     size: float
-    places: PlotPositions
+    positions: PlotPositions
     tiles: np.ndarray
     labels: np.ndarray
     units: dict[str, str | None]
@@ -63,7 +63,7 @@ class PlotDataset:
 
     @property
     def simulated(self) -> bool:
-        return any(resampled.photo.simulated for resampled in self.orthophotos)
+        return any(resampled.source.simulated for resampled in self.orthophotos)
 
     def check_labels(self, chosen: np.ndarray) -> None:
         """Refuse a target that has too few values among the chosen plots, or only equal ones."""
@@ -115,7 +115,9 @@ def open_plot_dataset(
     resampled = [ResampledOrthophoto(image, used, size / side, white) for image in images]
 
     kept, places, tiles = locate_plots(table, resampled, side, skip_outside)
-    sites = (places.photos + 1).astype(str) if table.sites is None else table.sites[kept]
+    sites = (
+        (places.orthophoto_numbers + 1).astype(str) if table.sites is None else table.sites[kept]
+    )
     labels = table.values.to_numpy()[kept]
     dataset = PlotDataset(resampled, size, places, tiles, labels, table.units, sites)
     dataset.check_labels(np.ones(len(places), bool))
@@ -137,11 +139,11 @@ def assign_folds(
 
     Plots that lack the same targets are assigned together, so that the gaps are spread evenly too.
     """
-    images = dataset.places.photos
+    images = dataset.positions.orthophoto_numbers
     gaps = np.isnan(dataset.labels).dot(2 ** np.arange(len(dataset.units)))  # One bit per target.
     groups = sorted(set(zip(gaps[chosen], images[chosen], strict=True)))
     members = (np.flatnonzero(chosen & (gaps == gap) & (images == image)) for gap, image in groups)
-    order = np.concatenate([_spatial_order(dataset.places.centres, plots) for plots in members])
+    order = np.concatenate([_spatial_order(dataset.positions.centres, plots) for plots in members])
     shuffled = [generator.permutation(FOLDS) for _ in range(0, len(order), FOLDS)]
     folds = np.full(len(chosen), -1)
     folds[order] = np.concatenate(shuffled)[: len(order)]
@@ -168,7 +170,7 @@ def split_without_overlap(
     dataset: PlotDataset, learning: np.ndarray, validation: np.ndarray, test: np.ndarray
 ) -> PlotSplit:
     """Make a split that does not learn from any plot that shares ground with a test plot."""
-    places, reach = dataset.places, _OVERLAP * dataset.side
+    places, reach = dataset.positions, _OVERLAP * dataset.side
     learning = learning & ~places.overlap(places[test], dataset.orthophotos, reach)
     split = PlotSplit(learning & ~validation, learning & validation, test)
     if np.isfinite(dataset.labels[split.training]).sum(0).min() < 3 or not split.validation.any():
@@ -179,14 +181,14 @@ def split_without_overlap(
     return split
 
 
-class Unlabelled:
+class UnlabelledTiles:
     """Up to ``most`` random tiles of the orthophotos. ``numbers`` are those with enough imagery."""
 
     def __init__(self, dataset: PlotDataset, most: int, generator: np.random.Generator) -> None:
         self.dataset, self._lock = dataset, Lock()
         self._cache: LRUCache[object, np.ndarray] = LRUCache(_CACHE_BYTES, lambda tile: tile.nbytes)
         step = dataset.side // 2
-        shapes = np.array([image.photo.grid.shape / image.ratios for image in dataset.orthophotos])
+        shapes = np.array([image.source.grid.shape / image.ratios for image in dataset.orthophotos])
         counts = (shapes // step - 1).clip(min=0).astype(int)
         ends = counts.prod(1).cumsum()
         drawn = generator.choice(ends[-1], min(_TRIES * most, ends[-1]), replace=False)
@@ -203,7 +205,7 @@ class Unlabelled:
 
     @cachedmethod(lambda self: self._cache, lock=lambda self: self._lock)
     def _tile(self, number: int) -> np.ndarray:
-        resampled = self.dataset.orthophotos[self._all.photos[number]]
+        resampled = self.dataset.orthophotos[self._all.orthophoto_numbers[number]]
         return resampled.tile(self._all.centres[number], self.dataset.side)
 
     def allowed(self, split: PlotSplit) -> np.ndarray:
@@ -213,10 +215,12 @@ class Unlabelled:
         tiles touch any plot, all of these are dropped, so that every split gets the same tiles.
         """
         dataset, places = self.dataset, self._all[self.numbers]
-        ours = np.isin(places.photos, dataset.places.photos[split.training])
+        ours = np.isin(
+            places.orthophoto_numbers, dataset.positions.orthophoto_numbers[split.training]
+        )
         clear, clear_of_all = (
             ours & ~places.overlap(plots, dataset.orthophotos, dataset.side)
-            for plots in (dataset.places[~split.training], dataset.places)
+            for plots in (dataset.positions[~split.training], dataset.positions)
         )
         if not clear.any():
             raise CubeError(

@@ -95,11 +95,13 @@ class PlotModel(Model):
     def predictor(self, device: str = "cpu") -> PlotPredictor:
         spec = self.spec
         if spec.method == "forest":
-            from xchm.drone.features import Features
-            from xchm.drone.forest import Forests
+            from xchm.drone.features import FeatureExtractor
+            from xchm.drone.forest import ForestPredictor
 
-            return Forests(
-                Features(spec.bands, spec.side, spec.levels), self.weights, len(spec.targets)
+            return ForestPredictor(
+                FeatureExtractor(spec.bands, spec.side, spec.levels),
+                self.weights,
+                len(spec.targets),
             )
         from xchm.drone.regressors import Regressor
         from xchm.engines.devices import choose_device
@@ -136,7 +138,7 @@ class PlotModel(Model):
 
 
 def map_grid(resampled: ResampledOrthophoto, side: int) -> Grid:
-    grid, steps = resampled.photo.grid, resampled.ratios * side / 2 / PIXELS_PER_CELL
+    grid, steps = resampled.source.grid, resampled.ratios * side / 2 / PIXELS_PER_CELL
     rows, columns = np.maximum(np.rint(grid.shape / steps), 1).astype(int).tolist()
     west, _, _, north = grid.bounds
     assert grid.crs is not None
@@ -204,7 +206,7 @@ def _slide(
         valid = np.isfinite(cells[:, 0])
         seen.append(np.hstack(list(valid[1:-1, probes][..., probes])))
         totals = np.column_stack([valid.sum((1, 2)), cells.sum((2, 3), where=valid[:, None])])
-        below = totals, predictor.digest(cells)
+        below = totals, predictor.encode_quarters(cells)
         if above is not None:
             square = np.sum(_quarters(above[0], below[0]), 0)
             if (enough := square[:, 0] >= _LEAST_MAPPED * spec.side**2).any():

@@ -18,7 +18,7 @@ from torch import nn
 from xchm.core.remote import redact
 from xchm.drone import regressors
 from xchm.drone.methods import Fitted, PlotSettings
-from xchm.drone.plot_dataset import PlotDataset, PlotSplit, Unlabelled
+from xchm.drone.plot_dataset import PlotDataset, PlotSplit, UnlabelledTiles
 from xchm.drone.regressors import BACKBONE, BATCH, Examples, image_network, require
 from xchm.engines.devices import exclusive
 from xchm.errors import ModelError
@@ -46,7 +46,9 @@ class PseudolabelLearner:
             trunk = _pretrained(BACKBONE, len(dataset.bands), settings.pretrained)
         self.start = regressors.new_regressor("pseudolabel", dataset, settings, trunk)
         generator = np.random.default_rng(settings.seed)
-        self.unlabelled = Unlabelled(dataset, settings.unlabelled or _UNLABELLED_TILES, generator)
+        self.unlabelled = UnlabelledTiles(
+            dataset, settings.unlabelled or _UNLABELLED_TILES, generator
+        )
         embedder = nn.Sequential(embedder, nn.AdaptiveAvgPool2d(1), nn.Flatten()).eval()
         embedder.to(self.start.limits.device)
         with exclusive(self.start.limits.device):
@@ -63,7 +65,7 @@ class PseudolabelLearner:
         features = np.array([self.tile_features[number] for number in numbers])
         labelled, real = self.plot_features[plots], dataset.labels[plots]
         pseudo = pseudo_labels(labelled, real, features, settings.trials, generator)
-        kept = capped(pseudo, generator)
+        kept = subsample(pseudo, generator)
         numbers, pseudo = numbers[kept], pseudo[kept]
         # The examples are numbered with the plots first, and the pseudo-labelled tiles after them.
         labels = np.concatenate([real, pseudo])
@@ -195,7 +197,7 @@ def _balanced_weights(labels: Array) -> Array:
     return weights / (weights.sum() or 1)
 
 
-def capped(labels: Array, generator: Generator) -> Array:
+def subsample(labels: Array, generator: Generator) -> Array:
     """Choose at most `_MOST_LABELS` of the tiles that got a label, favouring rare values."""
     known = np.flatnonzero(np.isfinite(labels).any(1))
     if len(known) <= _MOST_LABELS:

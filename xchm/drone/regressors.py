@@ -6,13 +6,12 @@ model B, and EfficientNet-b0 in model C.
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from itertools import product
-from threading import Condition, Lock
+from threading import Condition
 from typing import Any
 
 import numpy as np
@@ -22,9 +21,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from xchm.drone.methods import Fitted, PlotSettings, estimate
-from xchm.drone.plot_dataset import PlotDataset, PlotSplit, Unlabelled
+from xchm.drone.plot_dataset import PlotDataset, PlotSplit, UnlabelledTiles
 from xchm.engines.devices import choose_device, exclusive
 from xchm.errors import ModelError
+from xchm.networks.base import seeded, weights_of
 
 BACKBONE = "efficientnet_b0.ra_in1k"
 # Tiles are resized to lie within these sides. The largest are the paper's.
@@ -45,7 +45,6 @@ _RATES = ("adam", 1e-2), ("adam", 1e-3), ("sgd", 0.1), ("sgd", 0.01)
 _GRID = [
     {"optimizer": o, "rate": r, "loss": loss} for (o, r), loss in product(_RATES, ("l1", "l2"))
 ]
-_seeding = Lock()
 
 
 class Regressor(nn.Module):
@@ -82,17 +81,14 @@ class Regressor(nn.Module):
         batches = (tiles[i : i + _IMAGE_BATCH] for i in range(0, len(tiles), _IMAGE_BATCH))
         return torch.cat([layers(self.prepare(batch)) for batch in batches])
 
-    def digest(self, quarters: np.ndarray) -> np.ndarray:
+    def encode_quarters(self, quarters: np.ndarray) -> np.ndarray:
         return quarters
 
-    def __call__(self, digests: Sequence[np.ndarray]) -> np.ndarray:
+    def __call__(self, encoded: Sequence[np.ndarray]) -> np.ndarray:
         with exclusive(self.limits.device):
-            tiles = np.block([list(digests[:2]), list(digests[2:])])
+            tiles = np.block([list(encoded[:2]), list(encoded[2:])])
             shares = self.run_layers(nn.Sequential(self.trunk, self.head), tiles)
             return self.limits[0].lerp(self.limits[1], shares).cpu().numpy()
-
-    def weights(self) -> dict[str, np.ndarray]:
-        return {name: np.array(v.cpu().numpy(), order="C") for name, v in self.state_dict().items()}
 
     @classmethod
     def from_weights(
@@ -158,7 +154,9 @@ class AutoencoderLearner:
         self.dataset, self.settings = dataset, settings
         self.start = new_regressor("autoencoder", dataset, settings, None)
         generator = np.random.default_rng(settings.seed)
-        self.unlabelled = Unlabelled(dataset, settings.unlabelled or _PRETRAINING_TILES, generator)
+        self.unlabelled = UnlabelledTiles(
+            dataset, settings.unlabelled or _PRETRAINING_TILES, generator
+        )
         self._pretrained: dict[object, Regressor] = {}
         self._lock = Condition()
 
@@ -204,14 +202,6 @@ def new_regressor(
     moments = [moment(dataset.tiles, (0, 2, 3)) for moment in (np.nanmean, np.nanstd)]
     network.scaling[:, :, 0, 0] = torch.tensor(np.array(moments)).clamp(min=1e-4)
     return network.to(choose_device(settings.device))
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed PyTorch's global generator, from which new layers draw, and restore it afterwards."""
-    with _seeding, torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(seed)
-        yield
 
 
 def set_limits(network: Regressor, dataset: PlotDataset, split: PlotSplit) -> None:
@@ -295,4 +285,4 @@ def _error(outputs: Tensor, labels: Tensor, power: int) -> Tensor:
 
 
 def fitted_from(network: Regressor, dataset: PlotDataset, chosen: dict[str, Any]) -> Fitted:
-    return Fitted(network.weights(), estimate(network, dataset.tiles), chosen)
+    return Fitted(weights_of(network), estimate(network, dataset.tiles), chosen)

@@ -11,7 +11,7 @@ from numba.extending import register_jitable
 from xchm.core.jit import kernel
 from xchm.imagery.radiometry import Radiometry, is_missing, is_ordinary, sample_stride
 
-# The kernels call these. Numba's cache follows this file alone, so touch it when they change.
+# The kernels call these.
 register_jitable(is_missing)
 register_jitable(is_ordinary)
 register_jitable(sample_stride)

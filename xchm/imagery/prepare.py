@@ -11,7 +11,7 @@ from xchm.core.grid import Grid
 from xchm.core.validation import SIMULATED
 from xchm.imagery.acquisitions import Acquisition
 from xchm.imagery.cube import MARK, Cube, inspect_cube
-from xchm.imagery.origins import stac_layer
+from xchm.imagery.layer_sources import stac_layer
 from xchm.imagery.sentinel2 import BANDS
 
 _STANDARD_NAMES = {

@@ -16,7 +16,13 @@ import numpy as np
 
 from xchm.core.windows import Window, shifted, tight_window, window_shape
 from xchm.imagery.cube import Cube
-from xchm.imagery.origins import is_lazy_file, layer_tokens, sliceable, stac_layer, stored_depth
+from xchm.imagery.layer_sources import (
+    is_lazy_file,
+    layer_tokens,
+    sliceable,
+    stac_layer,
+    steps_per_chunk,
+)
 from xchm.imagery.radiometry import Radiometry
 from xchm.imagery.slots import Ranking, SlotPlan
 
@@ -47,7 +53,7 @@ class TileReader:
 
         layers = {band: cube.layers[band] for band in bands}
         filled = [[slot for slot in ranking if slot] for ranking in rankings]
-        self.recipe = plan = SlotPlan(tuple(bands), filled)
+        self.plan = plan = SlotPlan(tuple(bands), filled)
         self.archive = _archive_of(cube, bands)
         self.sources: list[Any] = []
         self._dask_reader: DaskTileReader | None = None
@@ -58,7 +64,7 @@ class TileReader:
             names = tokenize(layer_tokens(layers.values()), cube.radiometry.as_plain_data())
             arrays = {band: sliceable(layer) for band, layer in layers.items()}
             if all(array is not None for array in arrays.values()):
-                depth = min(max(map(stored_depth, layers.values())), _MOST_STEPS_AT_ONCE)
+                depth = min(max(map(steps_per_chunk, layers.values())), _MOST_STEPS_AT_ONCE)
                 reader = _ArrayReader(plan, cube.radiometry, arrays, depth)
             else:
                 sources = [layer.data for layer in layers.values()]
@@ -75,7 +81,7 @@ class TileReader:
         self._key = f"xchm-source-{self.token}"
         self.graph: dict[Any, Any] = {self._key: DataNode(self._key, reader)}
 
-    def reader(self, period: int, window: Window, graph: dict[Any, Any]) -> Any:
+    def read_task(self, period: int, window: Window, graph: dict[Any, Any]) -> Any:
         """Give a graph node for a `ReadWindow`. It may add to ``graph``, a copy of our own."""
         from dask.task_spec import TaskRef
 
@@ -92,7 +98,7 @@ class TileReader:
 
         name, graph = f"xchm-window-{uuid4().hex}", dict(self.graph)
         for i, window in enumerate(windows):
-            read = self.reader(period, window, graph)
+            read = self.read_task(period, window, graph)
             graph[name, i] = Task((name, i), call, read, period, window)
         whole = HighLevelGraph.from_collections(name, graph, self.sources)
         lazy = [Delayed((name, i), whole, layer=name) for i in range(len(windows))]

@@ -75,7 +75,7 @@ def lazy_layers(job: MapJob, dtypes: Mapping[str, str]) -> list[Any]:
             TaskRef(predictor),
             tile,
             job.device,
-            optical.reader(tile.period, tile.window, graph),
+            optical.read_task(tile.period, tile.window, graph),
             *reader.covariate_nodes(tile.period, tile.window, graph),
         )
         for index, tile in job.tiles()

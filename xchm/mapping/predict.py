@@ -277,7 +277,7 @@ def plan(
         from xchm.imagery.stac.archive import estimate_download
 
         windows = [(tile.period, tile.window) for tile in tiles]
-        slots, size = estimate_download(optical.archive, optical.recipe, windows)
+        slots, size = estimate_download(optical.archive, optical.plan, windows)
     else:
         slots = np.array([len(tile.dates.optical) for tile in tiles])
         ranked = (steps for ranking in job.reader.rankings for slot in ranking for steps in slot)

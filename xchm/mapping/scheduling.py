@@ -23,6 +23,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from xchm.core.files import user_name
+from xchm.core.internals import worker_threads
 from xchm.core.parallel import current_client, current_worker, on_cluster, thread_count
 
 _WORTH_HIDING = 0.05  # Waiting, as a share of computing.
@@ -102,7 +103,7 @@ def computing(reading: np.ndarray) -> Iterator[None]:
     budget: CoreBudget | None
     give_up_place: Any
     if worker := current_worker():
-        budget = _workers.setdefault(worker, CoreBudget(worker.state.nthreads))
+        budget = _workers.setdefault(worker, CoreBudget(worker_threads(worker)))
         give_up_place = _secede
     else:
         budget, give_up_place = getattr(_local, "place", (None, None))

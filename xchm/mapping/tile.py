@@ -92,7 +92,7 @@ def map_tile(
     layers: list[np.ndarray] = []
     for target, own in zip(spec.targets, np.split(outputs, len(spec.targets), 1), strict=True):
         layers += _calibrated_layers(target, own, enough)
-    unfamiliar = spec.applicability.flags(optical, tile.corner)
+    unfamiliar = spec.applicability.unfamiliar_pixels(optical, tile.corner)
     for covariate in inputs.groups[1:]:
         unfamiliar |= ~covariate.valid.any(0)
     return [*layers, n_obs, unfamiliar[tile.keep] & enough]

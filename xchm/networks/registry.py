@@ -165,11 +165,11 @@ class NetworkFactory:
 
         name = self.cls.__name__
         try:
-            network = self.from_seed(0)
+            network, _ = self.from_seed(0), self.training_defaults
         except TypeError as error:
             raise XchmError(
                 f"Can't build {name}(channels, outputs, **architecture_config): {error}. Correct "
-                "architecture_config=, or the class."
+                "architecture_config=, or the class and its training_defaults."
             ) from error
         stated = getattr(network, "receptive_radius", None), getattr(network, "radius_per_date", 0)
         if not all(isinstance(pixels, int) and 0 <= pixels <= 256 for pixels in stated):
@@ -184,6 +184,6 @@ class NetworkFactory:
             (gradient,) = torch.autograd.grad(output[..., 0].sum(), images)
         if gradient[..., radius + 1 :].any():
             raise XchmError(
-                f"{name} looks further than its receptive_radius, so its maps would have seams. Raise "
+                f"{name} looks further than its receptive_radius, so maps would have seams. Raise "
                 "that, and use no layer that spans the whole image, such as GroupNorm."
             )

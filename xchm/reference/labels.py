@@ -31,8 +31,8 @@ TileIndex = tuple[int, int]  # A tile's row and column among the tiles.
 class LabelOptions:
     """The keywords of `rasterize`, which documents them.
 
-    ``as_stated`` is not a keyword. It keeps the values in their own units, even if the target's
-    name is that of a height.
+    Two fields are not keywords. ``as_stated`` keeps the values in their own units, even if the
+    target's name is that of a height. ``called`` names a raster in messages, such as "DEM".
     """
 
     target: str = "height"
@@ -49,6 +49,7 @@ class LabelOptions:
     night: bool = False
     slack: float | None = None
     as_stated: bool = False
+    called: str = "reference"
 
     def __post_init__(self) -> None:
         check_target_name(self.target)
@@ -208,14 +209,17 @@ def note_outside(names: list[str], files: int) -> None:
         )
 
 
-def no_overlap(bounds: Bounds, crs: Any, grid: Grid, hint: str = "") -> LabelError:
+def no_overlap(
+    bounds: Bounds, crs: Any, grid: Grid, hint: str = "", called: str = "reference"
+) -> LabelError:
     """Make the error for a reference that lies wholly outside the cube."""
 
     def describe(edges: Bounds, crs: Any) -> str:
         return f"({', '.join(f'{edge:.8g}' for edge in edges)}) in {crs.name}"
 
+    owner = "cube" if called == "reference" else "map"
     return LabelError(
-        f"The reference does not overlap the cube: it spans {describe(bounds, crs)}, and the cube "
-        f"{describe(grid.bounds, grid.crs)}. "
-        + (hint or "Check both CRSs, or load imagery for the reference's area.")
+        f"The {called} does not overlap the {owner}: it spans {describe(bounds, crs)}, and the "
+        f"{owner} {describe(grid.bounds, grid.crs)}. "
+        + (hint or f"Check both CRSs, or load imagery for the {called}'s area.")
     )

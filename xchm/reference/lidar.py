@@ -39,12 +39,12 @@ from xchm.reference.quantities import UnitConverter, metres_only
 
 _TILE_METRES = 320
 # A point in a tile's file. Its position is in metres from the tile's top left corner.
-RECORD = np.dtype([("down", "f4"), ("across", "f4"), ("z", "f4"), ("kind", "u1")])
+POINT_RECORD = np.dtype([("down", "f4"), ("across", "f4"), ("z", "f4"), ("kind", "u1")])
 
 _CELLS = 0.5, 1.0, 2.0, 5.0  # The resolutions of the canopy height model, in metres.
 _POINTS_PER_CELL = 2.5  # Fewer would leave many cells empty.
 
-REACH = 30.0  # How far from a point the ground is looked for, in metres.
+GROUND_RADIUS = 30.0  # How far from a point the ground is looked for, in metres.
 _TERRAIN_STEP = 1.0  # The resolution of the terrain model, in metres.
 _FLOOR_CELL = 20.0  # Where no ground is marked, the lowest point in such a cell stands for it.
 
@@ -164,13 +164,14 @@ def _report_points(counts: Counter[str], total: int) -> None:
     if without_ground := counts["without ground"]:
         warn(
             f"{without_ground:,} of {counts['on the grid']:,} points have no ground point "
-            f"(class 2) within {REACH:g} m, so their heights are unknown and they give no labels."
+            f"(class 2) within {GROUND_RADIUS:g} m, so their heights are unknown and they give "
+            "no labels."
         )
 
 
 def _window(file: PointCloud, grid: Grid) -> Window | None:
     """Find the window of the grid that a file's points can affect, if there is one."""
-    corners, margin = _corners(file, grid), REACH / grid.pixel_width + 1
+    corners, margin = _corners(file, grid), GROUND_RADIUS / grid.pixel_width + 1
     edges = corners.min(1) - margin, corners.max(1) + margin
     low, high = np.clip(edges, 0, grid.shape).astype(int)
     return (slice(low[0], high[0]), slice(low[1], high[1])) if (low < high).all() else None
@@ -206,7 +207,7 @@ class _PointTiles:
         for chosen, tiles in self._destinations(position, np.isin(returns.kind, GROUND)):
             wanted = ((tiles >= 0) & (tiles < counts[:, None])).all(0)
             chosen, tiles = chosen[wanted], tiles[:, wanted].astype(np.int64)
-            records = np.empty(len(chosen), RECORD)
+            records = np.empty(len(chosen), POINT_RECORD)
             records["down"], records["across"] = (position[:, chosen] - tiles * self.side) * size
             records["z"], records["kind"] = returns.z[chosen], returns.kind[chosen]
             numbers = tiles[0] * counts[1] + tiles[1]
@@ -223,7 +224,7 @@ class _PointTiles:
         own = np.floor(position / self.side)
         within = position - own * self.side
         yield np.arange(len(is_ground)), own
-        margin = np.where(is_ground, REACH, self.radius) / self.grid.pixel_width
+        margin = np.where(is_ground, GROUND_RADIUS, self.radius) / self.grid.pixel_width
         low, high = within < margin, within >= self.side - margin
         edge = np.flatnonzero((low | high).any(0))
         near = {-1: low[:, edge], 0: np.ones((2, len(edge)), bool), 1: high[:, edge]}
@@ -240,7 +241,7 @@ class _PointTiles:
     def take(self, tile: TileIndex) -> np.ndarray:
         """Read a tile's points, and delete its file."""
         path = self.folder / "{}_{}".format(*tile)
-        points = np.fromfile(path, RECORD)
+        points = np.fromfile(path, POINT_RECORD)
         path.unlink()
         return points
 
@@ -286,11 +287,11 @@ def _terrain(ground: np.ndarray, points: np.ndarray) -> np.ndarray:
         positions, triangles = known / _TERRAIN_STEP - first.T, Delaunay(known).simplices
         rasterize_triangles(positions, ground["z"].astype(np.float64), triangles, surface, sides)
     # A node in a small triangle has ground within reach.
-    if (doubtful := sides * _TERRAIN_STEP > REACH).any():
+    if (doubtful := sides * _TERRAIN_STEP > GROUND_RADIUS).any():
         nodes = (np.argwhere(doubtful) + first.T) * _TERRAIN_STEP
         distance, nearest = KDTree(known).query(nodes)
         found = np.where(np.isnan(surface[doubtful]), ground["z"][nearest], surface[doubtful])
-        surface[doubtful] = np.where(distance > REACH, np.nan, found)
+        surface[doubtful] = np.where(distance > GROUND_RADIUS, np.nan, found)
     return map_coordinates(surface, wanted - first, order=1)
 
 

@@ -65,7 +65,7 @@ class UnitConverter:
         """Put NaN in place of the codes for water, snow or no data, and warn once of each."""
         if self.options.target == COVARIATE:
             return raw
-        raw = measured(raw)
+        raw = without_nodata(raw)
         if self.options.is_height:
             codes = _height_codes(raw, self.factor)
         else:
@@ -81,7 +81,7 @@ class UnitConverter:
 
     def __call__(self, raw: np.ndarray) -> np.ndarray:
         """Convert values. Nodata and a few impossible heights become NaN; many are refused."""
-        values = (measured(raw) * self.factor).astype(np.float32)
+        values = (without_nodata(raw) * self.factor).astype(np.float32)
         if not self.options.is_height:
             return values
         impossible = (values < _LOWEST_CANOPY) | (values > TALLEST_TREE)
@@ -98,7 +98,7 @@ class UnitConverter:
         return values
 
 
-def measured(raw: np.ndarray) -> np.ndarray:
+def without_nodata(raw: np.ndarray) -> np.ndarray:
     """Put NaN in place of values so extreme that they must be nodata without a tag."""
     known = (raw > _LOWEST) & (raw < _HIGHEST)
     return raw if known.all() else np.where(known, raw, np.nan)

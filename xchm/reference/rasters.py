@@ -130,31 +130,35 @@ def _decode(raster: xr.DataArray, name: str, window: Window) -> np.ndarray:
 def open_raster(source: Any, options: LabelOptions, grid: Grid | None) -> ReferenceRaster:
     """Open one layer with a known CRS. A raster on the coordinates of ``grid`` may lack its CRS."""
     is_open = isinstance(source, xr.DataArray | xr.Dataset)
-    name = "the reference" if is_open else public_name(source)
+    name = f"the {options.called}" if is_open else public_name(source)
     raster = source if is_open else _open_file(source, options.layer)
     if isinstance(raster, xr.Dataset):
         raster = raster.set_coords([name for name in raster if not raster[name].ndim])
         if len(raster) != 1:
-            raise LabelError(f"The reference has the variables {list(raster)}. Select one.")
+            raise LabelError(f"The {options.called} has the variables {list(raster)}. Select one.")
         raster = next(iter(raster.values())).assign_attrs(raster.attrs)
     if transform := rotated_transform(raster):
         raster = _unrotated(_one_layer(raster, name), transform, name)
     try:
         raster, own, _ = north_up(raster)
     except ValueError as error:
-        raise LabelError(f"The reference {error}") from None
+        raise LabelError(f"The {options.called} {error}") from None
     mask = file_mask(raster, own)
     if mask and mask.alpha and raster.sizes.get("band") == 2:
         raster = raster.isel(band=0)
     raster, crs = _one_layer(raster, name), options.crs_or(own.crs)
+    # Only a reference has the keyword crs=.
+    fix = "Pass it, as crs='EPSG:2154'."
+    if options.called != "reference":
+        fix = "Set it, as .rio.write_crs('EPSG:2154')."
     if crs is None:
         if not (grid and np.array_equal(own.x, grid.x) and np.array_equal(own.y, grid.y)):
-            raise LabelError(f"There is no CRS in {name}. Pass it, as crs='EPSG:2154'.")
+            raise LabelError(f"There is no CRS in {name}. {fix}")
         crs = grid.crs  # It was made on the cube's own coordinates.
     elif crs.is_engineering and grid and crs != grid.crs:
         raise LabelError(
             f"The CRS of {name} is a local one ({crs.name}), so its place on Earth is unknown. "
-            "Find the true CRS. Pass it, as crs='EPSG:2154'."
+            f"Find the true CRS. {fix}"
         )
     return ReferenceRaster(raster, replace(own, crs=crs), name, mask)
 
@@ -184,7 +188,7 @@ def _open_file(source: Any, layer: str | None) -> xr.DataArray | xr.Dataset:
             )
         raise LabelError(f"Can't open {public_name(path)} as a raster. {advice}") from None
     if isinstance(raster, list):
-        raise LabelError("The reference file holds several grids. Open it and pass one variable.")
+        raise LabelError(f"{public_name(path)} holds several grids. Open it and pass one variable.")
     affine = raster.rio.transform()
     if (
         affine.b or affine.d
@@ -237,7 +241,7 @@ def raster_labels(
     warnings.filterwarnings("ignore", "Dataset has no geotransform", module="rasterio.warp")
     windows = {raster: window for raster in rasters if (window := _overlap(raster.grid, grid))}
     if not windows:
-        raise no_overlap(rasters[0].grid.bounds, rasters[0].grid.crs, grid)
+        raise no_overlap(rasters[0].grid.bounds, rasters[0].grid.crs, grid, called=options.called)
     note_outside([raster.name for raster in rasters if raster not in windows], len(rasters))
     declared = {raster.units for raster in rasters} - {None}
     shared = declared.pop() if len(declared) == 1 else None

@@ -28,7 +28,7 @@ from xchm.reference.lidar import LidarSource
 from xchm.reference.point_tables import TableSource
 from xchm.reference.rasters import RasterSource
 
-KEYWORDS = frozenset(field.name for field in fields(LabelOptions)) - {"as_stated"}
+KEYWORDS = frozenset(field.name for field in fields(LabelOptions)) - {"as_stated", "called"}
 
 # The last is asked first. So rasters can claim those text files and GeoPackages that hold a grid.
 _BUILT_IN: dict[str, LabelSource] = {

@@ -16,6 +16,7 @@ from xchm.core.files import (
     temporary_folder,
     temporary_folder_in,
     user_path,
+    write_through_draft,
     writing_to,
 )
 from xchm.core.parallel import waiting_pool
@@ -89,16 +90,15 @@ class Folder:
         return Path(self.url, name).read_bytes()
 
     def write(self, name: str, content: bytes) -> None:
-        draft = Path(self.url, WORK, f"{uuid4().hex}.part")
+        draft, path = Path(self.url, WORK, f"{uuid4().hex}.part"), Path(self.url, name)
         with writing_to(self):
             draft.parent.mkdir(parents=True, exist_ok=True)
             try:
-                draft.write_bytes(content)
-                self.take(draft, name)
+                with write_through_draft(draft, path):
+                    draft.write_bytes(content)
+                    path.parent.mkdir(parents=True, exist_ok=True)
             except FileNotFoundError:
                 raise self._busy() from None
-            finally:
-                draft.unlink(missing_ok=True)
 
     def take(self, source: Path, name: str) -> None:
         """Move a file in from `drafts`."""

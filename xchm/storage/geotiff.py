@@ -14,9 +14,10 @@ from xxhash import xxh3_64_digest
 from xchm.core.files import check_suffix
 from xchm.core.georeference import north_up
 from xchm.core.grid import Grid
+from xchm.core.internals import gdal_error
 from xchm.core.windows import spans
 from xchm.errors import StoreError, XchmError, list_some, warn
-from xchm.imagery.origins import sliceable
+from xchm.imagery.layer_sources import sliceable
 from xchm.mapping.attributes import FOOTPRINT
 from xchm.storage.folder import Folder, open_folder
 from xchm.storage.layout import Layout, rasters_of, storable_map
@@ -128,7 +129,6 @@ def write_geotiff(data: xr.Dataset, variable: str, index: tuple[int, ...], path:
     """
     import rasterio
     import rasterio.shutil
-    from rasterio._err import CPLE_BaseError
     from rasterio.errors import RasterioError
 
     layer, plain, hashes = data[variable], path.with_suffix(".plain"), {}
@@ -148,7 +148,7 @@ def write_geotiff(data: xr.Dataset, variable: str, index: tuple[int, ...], path:
             with rasterio.open(path, num_threads="all_cpus") as file:
                 whole = all(_hash(file.read(1, window=w)) == hashes[w] for w in hashes)
         cause = "" if whole else "it reads back differently"
-    except (CPLE_BaseError, RasterioError) as error:
+    except (gdal_error(), RasterioError) as error:
         cause = str(error)
     if cause:
         raise StoreError(

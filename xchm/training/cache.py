@@ -19,7 +19,7 @@ from dask.base import tokenize
 from dask.system import CPU_COUNT
 
 from xchm.core.display import progress_bar
-from xchm.core.files import user_name
+from xchm.core.files import user_name, write_through_draft
 from xchm.core.grid import Grid
 from xchm.core.windows import Window, shifted, tight_window, widen, window_shape
 from xchm.errors import LabelError, StoreError, XchmError
@@ -53,10 +53,10 @@ class Cache:
     @contextmanager
     def writing(self, name: str) -> Iterator[Path]:
         """Give a draft, so that the file is written whole or not at all."""
-        draft = self.folder / f"{name}.part"
+        path = self.folder / name
         try:
-            yield draft
-            draft.replace(self.folder / name)
+            with write_through_draft(path.with_name(f"{name}.part"), path, flush=False) as draft:
+                yield draft
         except OSError as error:
             raise StoreError(f"Can't write to {self.folder} ({error}). {_FIX}") from None
 

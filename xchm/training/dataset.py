@@ -206,7 +206,7 @@ def fit_dataset_applicability(dataset: LabelledDataset) -> Applicability:
             kept = int(generator.integers(min(min_slots, slots - 1), slots)) if draw else slots
             dates = thin_dates(slots, kept, draw % 2 == 1, generator)
             some = generator.permutation(means.shape[2])[: -(-_CELLS * count // (total * draws))]
-            found, seen = applicability.describe(means[:, :, some][dates])
+            found, seen = applicability.cell_spectra(means[:, :, some][dates])
             light = generator.normal(0, _BRIGHTNESS if draw else 0, len(some))
             spectra.append((found + light)[:, seen])
     return applicability.fit_applicability(np.concatenate(spectra, 1), cells)

@@ -25,7 +25,7 @@ from xchm.training.sampler import thin_dates
 from xchm.training.split import Block, first_blocks
 from xchm.uncertainty.calibration import Calibration, Mixture, calibrate
 from xchm.uncertainty.correlogram import fit_correlation
-from xchm.uncertainty.metrics import scores
+from xchm.uncertainty.metrics import model_scores
 
 _MOST_PIXELS, _ROUNDING_PIXELS = 150_000, 1_000
 _APART = 10**8
@@ -136,7 +136,7 @@ def _calibrate_and_score(
 
     def score(rows: np.ndarray) -> dict[str, float]:
         estimate, variance, labels = rows
-        return scores(estimate, provisional(variance), labels, provisional.residuals)
+        return model_scores(estimate, provisional(variance), labels, provisional.residuals)
 
     some, name = first_blocks(test_blocks, _MOST_PIXELS), _SPLIT_NAMES.get(split.kind)
     name, fewest = name or "held-out blocks", _fewest_dates(dataset, some, generator)

@@ -49,8 +49,8 @@ class SplitConfig:
         named = split if isinstance(split, Mapping) and "type" not in split else {"test": split}
         if "test" not in named or named.keys() - HELD_OUT:
             raise XchmError(f"split= takes 'test' and perhaps 'validation'; got {list(named)}.")
-        areas = {part: read_area(None, shapes) for part, shapes in named.items()}
-        if not all(area and area.outlined for area in areas.values()):
+        areas = {part: read_area(None, shapes, keyword="split") for part, shapes in named.items()}
+        if not all(area and area.is_polygon for area in areas.values()):
             raise XchmError(f"split= must be 'blocks', 'random' or polygons; got {split!r}.")
         return cls("polygons", buffer, areas)
 
@@ -232,7 +232,7 @@ def _check_parts(parts: Mapping[Part, Sized], config: SplitConfig, start: Spec |
         elif start and part in HELD_OUT:
             fix = "The model was trained on these labels. Pass a reference with other ground too."
         elif config.kind == "random":
-            fix = f"A random split needs at least three tiles of {_PAPERS_TILE} px. Use split='blocks'."
+            fix = f"That split needs at least three tiles of {_PAPERS_TILE} px. Use split='blocks'."
         else:
             fix = "Pass a larger reference, or a smaller buffer=."
         raise LabelError(f"No label is left for {part}. {fix}")

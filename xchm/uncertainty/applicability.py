@@ -54,12 +54,12 @@ class Applicability(msgspec.Struct, frozen=True):
         top = components.max(0)
         return -np.reshape(top + np.log(np.exp(components - top).sum(0)), spectra.shape[1:])
 
-    def flags(self, pixels: np.ndarray, corner: tuple[int, int]) -> np.ndarray:
+    def unfamiliar_pixels(self, pixels: np.ndarray, corner: tuple[int, int]) -> np.ndarray:
         """Mark the unfamiliar pixels of an int16 array (date, band, y, x).
 
         ``corner`` is the first pixel's row and column in its CRS, which places the cells.
         """
-        spectra, seen = describe(cell_means(pixels, corner))
+        spectra, seen = cell_spectra(cell_means(pixels, corner))
         score = self.negative_log_density(spectra)
         ranks = np.searchsorted(self.percentiles, score) * seen
         in_unusual_area = _sums_around(ranks - _HIGHEST_MEAN_PERCENTILE * seen) > 0
@@ -109,7 +109,7 @@ def cells_of(shape: tuple[int, ...], corner: tuple[int, int]) -> list[np.ndarray
     ]
 
 
-def describe(means: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def cell_spectra(means: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Turn the cells' means (date, band, ...) into spectra (band, ...), and say which were seen."""
     from xchm.uncertainty.kernels import keep_lowest
 

@@ -16,7 +16,7 @@ TERMS = (
 _KEPT_IN_MODELS = "mae", "rmse", "bias", "coverage_90"
 
 
-def scores(
+def model_scores(
     estimate: np.ndarray, variance: np.ndarray, labels: np.ndarray, residuals: Residuals
 ) -> dict[str, float]:
     """Give the scores that a model stores, over the pixels with an estimate and a label."""

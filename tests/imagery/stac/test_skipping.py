@@ -112,7 +112,7 @@ def test_fits_cache_does_not_bring_back_a_skipped_item(clean, tmp_path):
 
     def scaling(cache, **search):
         cube = xchm.open_stac(items, **search)
-        return cube.chm.fit(labels, cache=tmp_path / cache, dates=1, **QUICK).spec.scaling
+        return cube.chm.fit(labels, cache=tmp_path / cache, dates=1, **QUICK).spec.scalings
 
     assert scaling("a") != scaling("a", skip="day00") == scaling("b", skip="day00")
 

@@ -17,11 +17,13 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-INSTRUCTIONS = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+from xchm.core.internals import numba_code_helpers, numba_instructions
+
+cgutils = numba_code_helpers()
+
+INSTRUCTIONS = numba_instructions()
 LANES = 32 if "+avx512f" in INSTRUCTIONS else 16
 
 inlined: Callable[..., Any] = numba.njit(forceinline=True, error_model="numpy", _nrt=False)

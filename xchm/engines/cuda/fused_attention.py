@@ -47,8 +47,8 @@ class FusedAttention:
         sums = biases.new_empty(members, height, width, 3 * FEATURES)
         (rows, columns), inner = widen(keep, 1, (height, width))
         _pool[(count_blocks(rows, columns, _BLOCK) * members,)](
-            self.im2col(pixels, valid), valid, self.kernels, self.scorers, biases.contiguous(), sums,
-            members, dates, height, width, rows.start, columns.start, columns.stop,
+            self.im2col(pixels, valid), valid, self.kernels, self.scorers, biases.contiguous(),
+            sums, members, dates, height, width, rows.start, columns.start, columns.stop,
             *_BLOCK, LINE, FEATURES, SCORE_LIMIT, num_stages=2, enable_fp_fusion=True,
         )  # fmt: skip
         pairs = zip(self.networks, sums[:, None, rows, columns].movedim(-1, 2), strict=True)

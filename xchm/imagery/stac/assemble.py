@@ -46,7 +46,7 @@ def build_archive(
 
     ordered = (sorted(found.steps, key=stacking_order) for found in acquisitions)
     stacks = [tuple(i for i in steps if scenes[i].id not in selection.skipped) for steps in ordered]
-    outline = area.to(frame.crs).buffer(0) if area and area.outlined else None
+    outline = area.to(frame.crs).buffer(0) if area and area.is_polygon else None
     hrefs = [href for scene in selection.used for href in scene.hrefs.values()]
     files = [(s.id, str(s.time), sorted(map(_file_facts, s.hrefs.values()))) for s in scenes]
     wkb = None if outline is None else outline.wkb

@@ -14,7 +14,7 @@ from xchm.core.remote import TransferError
 from xchm.core.validation import SIMULATED
 from xchm.errors import CubeError, XchmError, warn
 from xchm.imagery.cube import infer_level
-from xchm.imagery.origins import STAC_PREFIX
+from xchm.imagery.layer_sources import STAC_PREFIX
 from xchm.imagery.prepare import prepared_dataset
 from xchm.imagery.stac import providers
 from xchm.options import OPTIONS

@@ -1,7 +1,6 @@
 """Check the files for what the items do not say: their grid, their condition and their offset."""
 
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from threading import Condition
@@ -68,13 +67,9 @@ def gone_files(scenes: Sequence[Scene], access: Access) -> dict[str, list[str]]:
             return []
 
     remote = any(is_remote(href) for scene in scenes for href in scene.hrefs.values())
-    # Unlike waiting_pool, this lets Ctrl-C return while requests wait for a busy server.
-    pool = ThreadPoolExecutor(_CHECKING_CONNECTIONS if remote else 1, "xchm-check")
-    try:
+    with waiting_pool("check", _CHECKING_CONNECTIONS if remote else 1, wait=False) as pool:
         answers = pool.map(check, scenes)
         found = list(progress_bar("Checking files", answers, total=len(scenes), delay=2))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
     if unanswered:
         warn(
             f"Some of the items' files could not be checked ({unanswered[0]}). Those items stay "

@@ -38,7 +38,7 @@ def is_lazy_file(layer: xr.Variable) -> bool:
     return layer.chunks is None and not internals.is_in_memory(layer)
 
 
-def stored_depth(layer: xr.Variable) -> int:
+def steps_per_chunk(layer: xr.Variable) -> int:
     """Count the time steps that the layer's file keeps in one chunk."""
     depth = layer.encoding.get("preferred_chunks", {}).get("time", 1)
     return 1 if internals.is_in_memory(layer) else int(np.max(depth))

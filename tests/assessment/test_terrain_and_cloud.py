@@ -9,7 +9,7 @@ import xarray as xr
 from affine import Affine
 
 import xchm
-import xchm.assessment.covariates
+import xchm.assessment.cloud_cover
 from tests.helpers import no_computing, random_model, raster, raw_cube
 from xchm import CubeError, XchmError
 from xchm.sample import make_landscape
@@ -125,7 +125,7 @@ def test_clouds_are_detected_in_real_l1c(real_data):
 
 def test_a_missing_detector_is_named(monkeypatch):
     cube = xchm.sample.forest(8, 2, level="L1C")[0].drop_vars("cloud_probability")
-    xchm.assessment.covariates._detector.cache_clear()
+    xchm.assessment.cloud_cover._detector.cache_clear()
     monkeypatch.setitem(sys.modules, "s2cloudless", None)
     with pytest.raises(CubeError, match=r"xchm\[clouds\]"):
         cube.chm.cloud_cover()
