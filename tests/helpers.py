@@ -8,6 +8,7 @@ import pandas as pd
 import rasterio
 import xarray as xr
 from affine import Affine
+from msgspec import structs
 from scipy.signal import correlate
 from scipy.special import expit
 
@@ -42,9 +43,9 @@ HEIGHT = Target(
 QUICK = {"architecture": "attention", "members": 1, "max_steps": 2}
 
 
-def random_model(data, members=2, architecture="convlstm", min_slots=None, target=None, **changes):
+def random_model(data, members=2, architecture="convlstm", slots=None, min_slots=None, **changes):
     cube = inspect_cube(data)
-    slots, bands = make_slots(cube.acquisitions, 40), len(cube.bands)
+    slots, bands = slots or make_slots(cube.acquisitions, 40), len(cube.bands)
     optical = InputGroup(
         name="sentinel-2",
         sensor="sentinel-2",
@@ -56,7 +57,7 @@ def random_model(data, members=2, architecture="convlstm", min_slots=None, targe
         min_slots=min_slots or max(len(slots) // 2, 1),
         level=cube.level,
     )
-    targets = changes.pop("targets", (target or HEIGHT,))
+    targets = changes.pop("targets", (HEIGHT,))
     networks = [
         lively_network(bands, seed, architecture, 2 * len(targets)) for seed in range(members)
     ]
@@ -78,6 +79,10 @@ def random_model(data, members=2, architecture="convlstm", min_slots=None, targe
         "training": {},
     }
     return Model.from_members(Spec(**fields | changes), list(map(weights_of, networks)))
+
+
+def uncalibrated(target):
+    return structs.replace(target, calibration=None, correlation=None)
 
 
 def paper_network(network, images, valid=None):

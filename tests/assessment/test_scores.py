@@ -108,7 +108,7 @@ def test_a_lazy_map_is_computed_once_and_only_under_the_labels(scene, model, mon
     from xchm.mapping import graph
 
     tiles, real = [], graph.map_tile
-    monkeypatch.setattr(graph, "map_tile", lambda *a: tiles.append(a[2].window) or real(*a))
+    monkeypatch.setattr(graph, "map_tile", lambda *a: tiles.append(a[1].window) or real(*a))
     out, corner = scene[0].chm.predict(model, chunks=12), scene[1][:20, :10]
     lazy = out.chm.error_by(out.variance, corner, bins=3)
     assert 0 < len(tiles) <= 2

@@ -128,7 +128,7 @@ def test_finer_imagery_is_averaged_and_coarser_refused(meadow):
 def test_points_and_polygons_in_any_crs_give_the_same_tiles(meadow, tmp_path):
     ortho, plots = meadow
     expected = open_plot_dataset(ortho, plots, ["cover", "height"], None)
-    row, column = (expected.places.centres[0] - 10).round().astype(int)
+    row, column = (expected.positions.centres[0] - 10).round().astype(int)
     tile = ortho.values[:, row : row + 20, column : column + 20] / 255
     np.testing.assert_allclose(expected.tiles[0], tile, rtol=1e-6)
     np.testing.assert_allclose(expected.labels[:, 1], plots["height (cm)"] / 100, rtol=1e-6)

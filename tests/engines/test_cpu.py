@@ -198,7 +198,7 @@ def test_kernels_hold_at_the_other_vector_width(tmp_path):
     program = (
         "import xchm.engines.cpu.simd as simd; from llvmlite import ir\n"
         "simd.LANES = 48 - simd.LANES\n"
-        "for name in '_FLOATS', '_WORDS', '_HALVES':\n"
+        "for name in '_FLOATS', '_WORDS', '_HALVES', '_SUMS':\n"
         "    setattr(simd, name, ir.VectorType(getattr(simd, name).element, simd.LANES))\n"
         "import tests.conftest, tests.engines.test_cpu as t\n"
         "t.test_engines_match_the_reference_in_any_window()\n"

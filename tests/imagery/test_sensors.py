@@ -66,7 +66,7 @@ def test_each_group_has_its_own_dates_and_each_pixel_its_best_step(scene):
 
     def series(like):
         # Each step holds its own number. The one that is best for slot 1 has a hole.
-        when = [times[1], times[1] + pd.Timedelta(days=25), times[2]]
+        when = [times[1], times[1] + pd.Timedelta(days=10), times[2]]
         steps = xr.DataArray([0.0, 1, 2], {"time": when}) + 0 * like.y + 0 * like.x
         return like.drop_vars("time").assign(step=steps.where((steps > 0) | (like.x > like.x[0])))
 
@@ -134,5 +134,5 @@ def test_a_covariate_that_is_absent_or_changed_is_refused_or_flagged(scene):
     sensors._SENSORS.clear()
     with pytest.raises(CubeError, match="register_sensor"):
         cube.chm.predict(model)
-    with pytest.raises(XchmError, match="covariates=.*init="):
+    with pytest.raises(XchmError, match=r"covariates=.*init="):
         cube.chm.fit(height, init=model, covariates=[])

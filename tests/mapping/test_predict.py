@@ -158,7 +158,7 @@ def test_an_empty_slot_is_skipped_and_too_few_give_nan(cube, model):
 
 
 def test_height_is_never_negative(cube, model):
-    low = random_model(cube, target=msgspec.structs.replace(model.spec.target, mean=0.0))
+    low = random_model(cube, targets=(msgspec.structs.replace(HEIGHT, mean=0.0),))
     result = exact(cube, low)
     assert result.height.min() == result.chm.interval().lower.min() == 0 < result.height.max()
 

@@ -53,7 +53,7 @@ def test_a_countrys_graph_follows_its_tiles():
 def test_storing_takes_one_task_a_tile_in_strips(archive, tmp_path, monkeypatch):
     graphs, order, run, map_tile = [], [], zarr_store.run_graph, graph.map_tile
     monkeypatch.setattr(zarr_store, "run_graph", lambda *a: graphs.append(a[0]) or run(*a))
-    monkeypatch.setattr(graph, "map_tile", lambda *a: order.append(a[2]) or map_tile(*a))
+    monkeypatch.setattr(graph, "map_tile", lambda *a: order.append(a[1]) or map_tile(*a))
     monkeypatch.setattr(xchm.storage.layout, "STRIP", 48)
     with dask.config.set(num_workers=1):
         result = xchm.open_stac(archive.items).chm.predict(archive.model, chunks=24)

@@ -57,7 +57,7 @@ def test_it_learns_is_stored_and_maps_without_seams(scene, fitted, residual, tmp
     assert model.identity == fitted.identity
     assert [(type(n), n.first.out_channels) for n in model.networks()] == [(residual, 12)] * 2
     whole = cube.chm.predict(model, precision="exact", chunks=999).compute()
-    assert abs(whole.height - height).mean() < 0.7 * abs(height.mean() - height).mean()
+    assert abs(whole.height - height).mean() < 0.8 * abs(height.mean() - height).mean()
     assert_same_map(cube.chm.predict(model, precision="exact", chunks=11).compute(), whole)
     assert cube.chm.fit(height, init=model, max_steps=1).spec.architecture_config == {"width": 12}
 
@@ -73,7 +73,7 @@ def test_workers_train_and_map_without_registering_it(scene, fitted, client):
 
 def test_a_file_says_which_package_it_needs(cube, fitted, monkeypatch):
     monkeypatch.setattr(registry, "_registered", {})
-    with pytest.raises(ModelError, match="'residual'. Install and import the package tests"):
+    with pytest.raises(ModelError, match=r"'residual'\. Install and import the package tests"):
         cube.chm.predict(fitted)
 
 

@@ -116,7 +116,7 @@ def test_a_wrong_source_is_refused_when_it_is_registered(name, source, message):
 
 def test_rasterize_shows_every_option_with_its_default():
     expected = {field.name: field.default for field in fields(LabelOptions)}
-    del expected["as_stated"]
+    del expected["as_stated"], expected["called"]
     assert inspect.getfullargspec(xchm.rasterize).kwonlydefaults == expected
 
 

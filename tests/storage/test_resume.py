@@ -156,7 +156,7 @@ def test_a_crash_at_any_write_leaves_a_whole_map_or_none(archive, tmp_path, monk
         if replacing:
             shutil.copytree(tmp_path / "old", store)
         with monkeypatch.context() as patch, dask.config.set(scheduler="synchronous"):
-            for name in "take", "remove", "remove_tree":
+            for name in "write", "take", "remove", "remove_tree":
 
                 def failing(*arguments, real=getattr(Folder, name), steps=steps, allowed=allowed):  # noqa: B008
                     if next(steps) >= allowed:
@@ -286,8 +286,8 @@ def test_the_command_resumes_after_it_is_stopped(archive, server, processes, tmp
 
 _IDENTIFY = """
 import dask, json, odc.stac, pystac, stackstac, xarray as xr, xchm
-from xchm.mapping.storage.journal import job_id
-from xchm.mapping.storage.layout import Layout
+from xchm.storage.journal import job_id
+from xchm.storage.layout import Layout
 items, stored = json.load(open("items.json")), xr.open_zarr("cube.zarr")
 objects = [pystac.Item.from_dict(item) for item in items]
 for cube in (

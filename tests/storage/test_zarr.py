@@ -76,6 +76,6 @@ def test_a_failed_run_leaves_the_old_map_and_no_new_one(expected, tmp_path):
 def test_missing_and_newer_maps_are_refused(expected, tmp_path):
     with pytest.raises(XchmError, match="No map at"):
         xchm.open_map(tmp_path / "absent.zarr")
-    expected.assign_attrs(xchm_format=2).chm.to_zarr(tmp_path / "newer.zarr")
+    expected.assign_attrs(xchm_format=3).chm.to_zarr(tmp_path / "newer.zarr")
     with pytest.raises(XchmError, match="Upgrade xchm"):
         xchm.open_map(tmp_path / "newer.zarr")

@@ -3,7 +3,7 @@ import pytest
 import xarray as xr
 
 import xchm
-from tests.helpers import QUICK
+from tests.helpers import QUICK, uncalibrated
 from xchm import XchmError
 from xchm.core.georeference import north_up
 
@@ -32,8 +32,9 @@ def test_fine_tuning_beats_both_the_start_and_starting_afresh(start, elsewhere, 
     ]
     assert errors[0] < 0.9 * min(errors[1:])
     assert tuned.spec.training["init"] == model.identity
-    for field in "architecture", "members", "bands", "scaling", "slots", "target":
+    for field in "architecture", "members", "bands", "scalings", "slots":
         assert getattr(tuned.spec, field) == getattr(model.spec, field)
+    assert uncalibrated(tuned.spec.target) == uncalibrated(model.spec.target)
 
 
 def test_fine_tuning_that_only_harms_keeps_the_start(start):
@@ -72,9 +73,10 @@ def test_bad_calls_name_the_fix(start):
         (lambda: cube.drop_vars("B04").chm.fit(height, init=model), "needs the bands B04"),
         (lambda: cube.chm.fit(height, init=3), "needs a Model"),
         (lambda: cube.chm.calibrate(model, trained), "trained on these labels"),
-        (lambda: cube.chm.calibrate(model, height, aggregate="max"), "aggregate= is unknown"),
         (lambda: cube.isel(time=[0]).chm.calibrate(model, height), "validated down to 2"),
         (lambda: cube.chm.calibrate(biomass, height), "in m, and the model in t/ha"),
     ]:
         with pytest.raises(XchmError, match=message):
             call()
+    with pytest.raises(TypeError, match="aggregate"):
+        cube.chm.calibrate(model, height, aggregate="max")

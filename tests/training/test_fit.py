@@ -6,7 +6,7 @@ import xarray as xr
 from affine import Affine
 
 import xchm
-from tests.helpers import QUICK, assert_same_map, raster
+from tests.helpers import QUICK, assert_same_map, raster, uncalibrated
 from xchm import XchmError
 
 
@@ -112,7 +112,8 @@ def test_the_definition_is_stored_and_reused(scene):
     target = model.spec.target
     assert (target.definition, target.ceiling, target.units) == ("max", 30, "m")
     assert target.mean == pytest.approx(height.where(height <= 30).mean().item(), rel=0.1)
-    assert cube.chm.fit(fine, init=model, max_steps=1).spec.target == target
+    tuned = cube.chm.fit(fine, init=model, max_steps=1)
+    assert uncalibrated(tuned.spec.target) == uncalibrated(target)
     again, direct = (cube.chm.calibrate(model, labels).scores for labels in (fine, height))
     assert again["held-out blocks"] == pytest.approx(direct["held-out blocks"], rel=1e-4)
 
@@ -156,7 +157,6 @@ def test_progress_shows_the_time_left(scene, capsys):
         (lambda c, h: c.chm.fit(h, members=0), "members="),
         (lambda c, h: c.chm.fit(h, max_steps=1.5), "max_steps="),
         (lambda c, h: c.chm.fit(h, architecture="unet"), "'convlstm', 'attention', 'mean'"),
-        (lambda c, h: c.chm.fit(h, optimiser="adam"), "optimiser= is unknown.*optimizer"),
         (lambda c, h: c.chm.fit(h, loss="huber"), "'mse'"),
         (lambda c, h: c.chm.fit(h, split="tiles"), "'blocks', 'random'"),
         (lambda c, h: c.chm.fit(h, split="absent.gpkg"), "absent.gpkg can't be read"),
@@ -166,7 +166,7 @@ def test_progress_shows_the_time_left(scene, capsys):
         (lambda c, h: c.chm.fit(h + 500), "implausible"),
         (lambda c, h: c.where(c.x < c.x[9]).chm.fit(h[:, 20:]), "missing on every date"),
         (lambda c, h: c.chm.fit([h, pd.DataFrame()]), "one kind"),
-        (lambda c, h: xchm.fit([c, c], [h]), "one reference a cube"),
+        (lambda c, h: xchm.fit([c, c], [h]), "one reference for each cube"),
         (lambda c, h: xchm.fit([c, c[["B04"]]], [h, h]), "same bands"),
         (lambda c, h: xchm.fit([c, c], [h, h.assign_attrs(units="t")], target="t"), "one unit"),
     ],
@@ -174,3 +174,8 @@ def test_progress_shows_the_time_left(scene, capsys):
 def test_bad_calls_name_the_fix(scene, call, message):
     with pytest.raises(XchmError, match=message):
         call(*scene)
+
+
+def test_a_misspelt_option_is_refused_with_the_right_name(scene):
+    with pytest.raises(TypeError, match=r"optimiser.*optimizer"):
+        scene[0].chm.fit(scene[1], optimiser="adam")

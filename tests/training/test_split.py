@@ -12,7 +12,7 @@ from tests.helpers import QUICK, raster
 from xchm import XchmError
 from xchm.core.georeference import north_up
 from xchm.model.footprint import Region
-from xchm.training import learner
+from xchm.training import dataset
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +25,7 @@ def wide():
 def parts_of(monkeypatch, like, *arguments, **keywords):
     """The model, and where each part has labels in any site."""
     found = {part: np.zeros(like.shape, bool) for part in ("training", "validation", "test")}
-    split_labels = learner.split_labels
+    split_labels = dataset.split_labels
 
     def watched(cache, sites, patches, *others):
         split = split_labels(cache, sites, patches, *others)
@@ -35,7 +35,7 @@ def parts_of(monkeypatch, like, *arguments, **keywords):
                 mask[at] |= np.isfinite(patch.load(cache, part))
         return split
 
-    monkeypatch.setattr(learner, "split_labels", watched)
+    monkeypatch.setattr(dataset, "split_labels", watched)
     return xchm.fit(*arguments, **QUICK | keywords), *found.values()
 
 
@@ -114,7 +114,7 @@ def test_a_region_is_found_from_another_crs():
 def test_sites_that_overlap_in_two_crss_hold_out_the_same_ground(wide, monkeypatch):
     cube, height = wide
     turned = cube.rio.reproject(32632, resolution=10)
-    trained, split_labels = {}, learner.split_labels
+    trained, split_labels = {}, dataset.split_labels
 
     def watched(cache, sites, patches, *others):
         split = split_labels(cache, sites, patches, *others)
@@ -125,7 +125,7 @@ def test_sites_that_overlap_in_two_crss_hold_out_the_same_ground(wide, monkeypat
                 trained[patch.site, part] = trained.get((patch.site, part), False) | mask
         return split
 
-    monkeypatch.setattr(learner, "split_labels", watched)
+    monkeypatch.setattr(dataset, "split_labels", watched)
     xchm.fit([cube, turned], height, **QUICK, buffer=20)
     for site in 0, 1:
         assert trained[site, "test"].sum() > 500

@@ -116,7 +116,7 @@ def summary(data: xr.Dataset, /, *, target: str | None = None) -> xr.Dataset:
     return _by_year(validated, tables, "summary").assign_coords(quantile=list(_QUANTILES))
 
 
-def epistemic_ratio(data: xr.Dataset, /) -> xr.Dataset:
+def epistemic_ratio(data: xr.Dataset, /, *, target: str | None = None) -> xr.Dataset:
     """Count the pixels by their ratio of epistemic to aleatoric variance.
 
     The ratio rises as the imagery differs more from the training data. This is the paper's Fig. 12.
@@ -125,6 +125,8 @@ def epistemic_ratio(data: xr.Dataset, /) -> xr.Dataset:
     ----------
     data : xarray.Dataset
         A map from `predict` or `open_map`.
+    target : str, optional
+        The variable to use, if the map has several targets.
 
     Returns
     -------
@@ -137,7 +139,7 @@ def epistemic_ratio(data: xr.Dataset, /) -> xr.Dataset:
     >>> int(out.chm.epistemic_ratio()["count"].sum())
     2304
     """
-    validated = ValidatedMap.of(data, "epistemic_ratio", years=True)
+    validated = ValidatedMap.of(data, "epistemic_ratio", target, years=True)
     if not set(_VARIANCE_PARTS) <= validated.data.keys():
         raise XchmError("epistemic_ratio needs a map's aleatoric and epistemic variables.")
     binning = Binning(_RATIO_EDGES)
