@@ -1,6 +1,6 @@
 """Graph size, memory and use of workers, on simulated imagery and untrained weights.
 
-python -m benchmarks.scale graph | growth | peak | workers | prefetch
+python -m benchmarks.scale graph | growth | peak | workers
 """
 
 import json
@@ -124,26 +124,6 @@ def workers(folder):
     print(f"Seconds by number of one-thread workers: {laps}; {min(laps[1]) / min(laps[2]):.2f}×")
 
 
-def prefetch(folder):
-    """With and without reading the next tile while one computes, from a slow server."""
-    from benchmarks.imagery import write_archive
-    from tests.catalogues import moved
-    from tests.servers import serving
-    from xchm.mapping import scheduling
-
-    items = write_archive(folder, *sized((1536, 6), (96, 2)))
-    save_inputs(folder, items, 1)
-    laps, default = {"with": [], "without": []}, scheduling._WORTH_HIDING
-    for _, name in product(range(sized(3, 1)), laps):
-        scheduling._WORTH_HIDING = default if name == "with" else float("inf")
-        with serving(folder) as server:  # Nothing from a new address is in the download cache.
-            cube = xchm.open_stac(moved(items, folder, f"{server.url}/files"))
-            server.delay, start = sized(0.2, 0), time.perf_counter()
-            cube.chm.predict(folder / "model").chm.to_zarr(folder / "map.zarr", overwrite=True)
-            laps[name].append(round(time.perf_counter() - start, 1))
-    print(f"Seconds: {laps}; {min(laps['without']) / min(laps['with']):.2f}×")
-
-
 if __name__ == "__main__":
     xchm.set_options(progress=False)
     with TemporaryDirectory() as scratch:
@@ -156,5 +136,4 @@ if __name__ == "__main__":
                 memory, dates=sized(40, 2), shapes=sized([(512, 2048)], _TINY), threads=1
             ),
             "workers": workers,
-            "prefetch": prefetch,
         }[sys.argv[1]](Path(scratch))

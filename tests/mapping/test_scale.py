@@ -1,9 +1,7 @@
 """Tasks follow the tiles, live pixels don't follow the area, and every core and GPU gets work."""
 
-import threading
 import warnings
 import weakref
-from collections import Counter
 from types import SimpleNamespace
 
 import dask
@@ -12,18 +10,14 @@ import numpy as np
 import pytest
 import torch
 import xarray as xr
-from distributed import Client
 
 import xchm
 import xchm.imagery.readers
 import xchm.storage.layout
 from tests.catalogues import country_items
 from tests.helpers import assert_same_map, no_computing, random_model
-from tests.servers import wait_for
-from xchm.core.windows import window_shape
 from xchm.imagery import dask_reader
-from xchm.mapping import graph, scheduling, tile
-from xchm.mapping import scheduling as devices
+from xchm.mapping import graph, scheduling
 from xchm.storage import zarr_store
 
 
@@ -152,45 +146,6 @@ def test_edited_persisted_and_rechunked_cubes_on_a_cluster(archive, tmp_path):
         assert_same_map(xchm.open_map(tmp_path / f"{i}.zarr").compute(), archive.map)
 
 
-@pytest.mark.parametrize("scheduler", ["threads", "cluster"])
-def test_one_thread_reads_the_next_tile_while_it_computes(
-    archive, tmp_path, monkeypatch, scheduler
-):
-    lock, state, seen = threading.Lock(), Counter(), []
-
-    def note(name, change):
-        with lock:
-            state[name] += change
-            seen.append((state["tiles"], state["computing"]))
-
-    def read(_reader, _period, window):
-        note("tiles", 1)
-        note("reads", 1)
-        threading.Event().wait(0.15)
-        return np.ones((4, 3, *window_shape(window)), np.int16)
-
-    def ensemble(inputs, keep):
-        note("computing", 1)
-        if state["done"] == 1:  # The first tile shows that reading is slow.
-            wait_for(lambda: state["reads"] == 3, 10)
-        for name, change in ("computing", -1), ("tiles", -1), ("done", 1):
-            note(name, change)
-        return np.zeros((1, 2, 48, 48), np.float32)
-
-    monkeypatch.setattr(xchm.imagery.readers._ArchiveReader, "__call__", read)
-    monkeypatch.setattr(tile.Predictor, "ensemble", lambda *_: ensemble)
-    monkeypatch.setattr(scheduling, "_WORTH_HIDING", 0)
-    model = random_model(xchm.open_stac(archive.items), members=1, halo=0)
-    if scheduler == "cluster":
-        size = {"n_workers": 1, "threads_per_worker": 1, "host": "127.0.0.1", "protocol": "tcp"}
-        context = Client(processes=False, dashboard_address="127.0.0.1:0", **size)
-    else:
-        context = dask.config.set(num_workers=1)
-    with context:
-        xchm.open_stac(archive.items).chm.predict(model, chunks=48).chm.to_zarr(tmp_path / "a.zarr")
-    assert np.max(seen, axis=0).tolist() == [2, 1]
-
-
 @pytest.fixture
 def gpus(monkeypatch, tmp_path):
     """Three made-up GPUs, in the order in which the process sees them."""
@@ -199,22 +154,22 @@ def gpus(monkeypatch, tmp_path):
     monkeypatch.setattr(
         torch.cuda, "get_device_properties", lambda i: SimpleNamespace(uuid=order[i])
     )
-    monkeypatch.setattr(devices.tempfile, "gettempdir", lambda: tmp_path)
-    monkeypatch.setattr(devices, "_claims", {})
+    monkeypatch.setattr(scheduling.tempfile, "gettempdir", lambda: tmp_path)
+    monkeypatch.setattr(scheduling, "_claims", {})
     return order
 
 
 def test_one_process_spreads_its_tiles_over_all_gpus(gpus):
     with (
-        devices.assign_device(None) as a,
-        devices.assign_device("cuda") as b,
-        devices.assign_device(None) as c,
+        scheduling.assign_device(None) as a,
+        scheduling.assign_device("cuda") as b,
+        scheduling.assign_device(None) as c,
     ):
         assert [a, b, c] == ["cuda:0", "cuda:1", "cuda:2"]
     with (
-        devices.assign_device(None) as a,
-        devices.assign_device("cuda:0") as b,
-        devices.assign_device("cpu") as c,
+        scheduling.assign_device(None) as a,
+        scheduling.assign_device("cuda:0") as b,
+        scheduling.assign_device("cpu") as c,
     ):
         assert [a, b, c] == ["cuda:0", "cuda:0", "cpu"]
 
@@ -223,9 +178,9 @@ def test_one_process_spreads_its_tiles_over_all_gpus(gpus):
 def test_each_worker_keeps_a_gpu_of_its_own(gpus, monkeypatch, rotated):
     taken = []
     for worker in [0, 1, 1, 2, 3, 4, 0]:
-        monkeypatch.setattr(devices, "current_worker", lambda id=worker: SimpleNamespace(id=id))
+        monkeypatch.setattr(scheduling, "current_worker", lambda id=worker: SimpleNamespace(id=id))
         gpus[:] = np.roll(["a", "b", "c"], -worker * rotated)
-        with devices.assign_device(None) as device:
+        with scheduling.assign_device(None) as device:
             taken.append(gpus[int(device[-1])])
     assert "".join(taken) == "abbcaba"
 

@@ -22,7 +22,7 @@ import xchm
 from tests.helpers import QUICK, raster, raw_cube
 from xchm import XchmError
 from xchm.engines import devices
-from xchm.training import cache as patches
+from xchm.training import cache as caching
 from xchm.training import distributed, sampler, trainer
 
 SMALL = {"architecture": "attention", "members": 3, "max_steps": 30, "crop": 8}
@@ -168,7 +168,7 @@ def test_downloaded_imagery_is_kept_in_a_users_cache(archive, server, tmp_path, 
 
 
 def test_memory_follows_the_tile_and_only_labelled_tiles_are_read(monkeypatch):
-    monkeypatch.setattr(patches, "_MOST_READS", 1)
+    monkeypatch.setattr(caching, "_MOST_READS", 1)
     reads = []
 
     def block(zeros, block_id=None):

@@ -48,7 +48,7 @@ def run(options: Namespace) -> None:
 
 def _empty_folder(folder: Path | None) -> Path:
     if folder is None:
-        names = (Path("xchm-demo" + f"-{i}" * (i > 1)) for i in count(1))
+        names = (Path(f"xchm-demo-{i}" if i > 1 else "xchm-demo") for i in count(1))
         return next(path for path in names if not path.exists())
     if is_taken(folder):
         raise FileExistsError(f"{folder} already exists and is not empty. Name a new folder.")

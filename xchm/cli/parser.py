@@ -67,7 +67,7 @@ class _Once(Action):
         if self.dest in given and self.nargs == "+":
             values = [*getattr(options, self.dest), *values]
         elif self.dest in given and (self.dest == "source" or self.metavar == "FILE"):
-            advice = " Put all items in one folder or catalogue." * (self.dest == "source")
+            advice = " Put all items in one folder or catalogue." if self.dest == "source" else ""
             parser.error(f"{flag} is given twice, but takes one value.{advice}")
         elif self.dest in given:
             print(f"xchm: {flag} is given twice, and the last one counts.", file=sys.stderr)

@@ -85,11 +85,6 @@ def _is_from_distributed(layer: Mapping[Any, Any]) -> bool:
     return any(str(getattr(maker, "__module__", "")).startswith("distributed") for maker in makers)
 
 
-def worker_threads(worker: Any) -> int:
-    """Give the number of threads of a worker of dask.distributed."""
-    return worker.state.nthreads
-
-
 def stamp_numba_cache(compiled: Any, stamp: str) -> None:
     """Make a compiled function's cache valid for this stamp, and not for its file's time."""
     compiled._cache._cache_file._source_stamp = stamp

@@ -39,13 +39,6 @@ def check_target_name(name: object) -> None:
         )
 
 
-def check_keywords(given: dict[str, Any], known: frozenset[str]) -> None:
-    if unknown := sorted(given.keys() - known):
-        raise XchmError(
-            f"The keyword {unknown[0]}= is unknown. There are {', '.join(sorted(known))}."
-        )
-
-
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     if value not in list(choices):
         raise XchmError(f"{name}= must be one of {', '.join(map(repr, choices))}; got {value!r}.")

@@ -16,7 +16,7 @@ from xchm.core.windows import Window, widen
 from xchm.imagery.readers import ReadWindow
 from xchm.imagery.sensors import DateAxis
 from xchm.mapping.edits import with_checksum
-from xchm.mapping.scheduling import assign_device, clocks, computing
+from xchm.mapping.scheduling import assign_device
 from xchm.model.model import Model
 from xchm.model.spec import Target
 from xchm.networks.inputs import InputTile
@@ -72,9 +72,8 @@ def map_tile(
     predictor: Predictor, tile: Tile, device: str | None, read: ReadWindow, *covariates: np.ndarray
 ) -> list[np.ndarray]:
     """Give each target's estimate and `VARIANCES`, and then ``n_obs`` and ``unfamiliar``."""
-    spec, start = predictor.model.spec, clocks()
+    spec = predictor.model.spec
     optical = tile.dates.align_optical(read(tile.period, tile.window))
-    reading = clocks() - start
     arrays = [optical, *tile.dates.align_covariates(covariates)]
     inputs = InputTile.from_stored(arrays, tile.dates.days)
     n_obs = inputs[tile.keep].optical.valid.sum(0)
@@ -82,12 +81,11 @@ def map_tile(
         missing = np.full(n_obs.shape, np.nan, np.float32)
         return [*[missing] * (1 + len(VARIANCES)) * len(spec.targets), n_obs, enough]
 
+    seen, keep = widen(tile.keep, tile.halo, inputs.shape)
     with assign_device(device) as chosen:
         ensemble = predictor.ensemble(chosen)
-        with computing(reading):
-            _release_memory()
-            seen, keep = widen(tile.keep, tile.halo, inputs.shape)
-            outputs = ensemble(inputs[seen], keep)
+        _release_memory()
+        outputs = ensemble(inputs[seen], keep)
 
     layers: list[np.ndarray] = []
     for target, own in zip(spec.targets, np.split(outputs, len(spec.targets), 1), strict=True):
