@@ -1,11 +1,10 @@
 """Give the means of stands, with errors that allow for the correlation between pixels."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import shapely
 import xarray as xr
 
 from xchm.assessment.summary import check_level
@@ -80,7 +79,6 @@ def zonal(
 
 def stand_means(validated: ValidatedMap, zones: Zones, level: float) -> dict[str, np.ndarray]:
     """Compute the columns that `zonal` adds."""
-    import shapely
 
     def read_layers(window: Window) -> list[np.ndarray]:
         estimate, variance, flag = read_window(validated.layers, window)
@@ -108,8 +106,6 @@ class Zones:
     @classmethod
     def of(cls, polygons: Any, grid: Grid, keyword: str, layer: str | None = None) -> Zones:
         """Open polygons and put them on a grid. Messages call them by their ``keyword``."""
-        import shapely
-
         table = open_shapes(polygons, keyword, layer=layer, map_crs=grid.crs)
         shapes, kinds = table.geometry, shapely.get_type_id(table.geometry.values)
         if (odd := ~np.isin(kinds, _POLYGONAL) & ~shapes.is_empty).any():
@@ -139,8 +135,6 @@ class Zones:
 
     def sums(self, validated: ValidatedMap, read_layers: LayerReader) -> ZonalSums:
         """Sum two layers over each polygon, as `sum_over_zones` describes."""
-        import shapely
-
         from xchm.assessment.zonal_sums import sum_over_zones
 
         windows = tiling(validated.layers[0])

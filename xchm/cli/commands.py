@@ -278,10 +278,7 @@ def quietly(options: Namespace) -> AbstractContextManager[None]:
 def running(options: Namespace) -> Iterator[None]:
     if options.workers is not None and options.workers < 1:
         raise XchmError(f"--workers must be at least 1; got {options.workers}.")
-    with (
-        quietly(options),
-        _scheduler(options.scheduler, options.workers),
-    ):
+    with quietly(options), _scheduler(options.scheduler, options.workers):
         yield
 
 

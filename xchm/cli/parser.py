@@ -91,10 +91,7 @@ def _fit(parser: ArgumentParser) -> None:
     add("--rh", type=int, metavar="N", help="GEDI: the relative height (default: 98)")
     add("--slack", type=float, metavar="M", help="the positions' error (default: 10 for GEDI)")
     add = parser.add_argument_group("training", argument_default=SUPPRESS).add_argument
-    add(
-        "--architecture",
-        help=f"{', '.join(ARCHITECTURES)} or a plug-in (default: convlstm)",
-    )
+    add("--architecture", help=f"{', '.join(ARCHITECTURES)} or a plug-in (default: convlstm)")
     add("--members", type=int, metavar="N", help="networks in the ensemble (default: 6)")
     add("--slots", type=int, metavar="N", help="the most date slots in a year (default: 40)")
     add("--split", help="blocks (default), random, or a file of polygons to test in")

@@ -13,6 +13,9 @@ from zipfile import BadZipFile
 
 import msgspec
 import numpy as np
+import pandas as pd
+import shapely
+from shapely.errors import ShapelyError
 
 from xchm.core.files import open_file, public_name, suffix_of, user_path, zip_members
 from xchm.core.grid import Bounds, transformer
@@ -37,8 +40,6 @@ class Area:
 
     def to(self, crs: str) -> Any:
         """Give the shape in another CRS."""
-        import shapely
-
         if crs == self.crs:
             return self.shape
         west, south, east, north = self.shape.bounds
@@ -75,8 +76,6 @@ def read_area(bbox: Any, geometry: Any, keyword: str = "geometry") -> Area | Non
 
 
 def _from_bbox(bbox: Any) -> Area:
-    import shapely
-
     try:
         west, south, east, north = map(float, bbox.split(",") if isinstance(bbox, str) else bbox)
     except TypeError, ValueError:
@@ -96,8 +95,6 @@ def _from_bbox(bbox: Any) -> Area:
 
 
 def _from_geometry(geometry: Any, keyword: str) -> Area:
-    import shapely
-
     table = open_shapes(geometry, keyword, columns=[])
     parts = [part for part in table.geometry if part is not None and not part.is_empty]
     whole = shapely.force_2d(shapely.GeometryCollection(parts))
@@ -115,8 +112,6 @@ def _from_geometry(geometry: Any, keyword: str) -> Area:
 
 def unwrap(shape: Any, near: float | None = None) -> Any:
     """Move longitudes by whole turns to within 180° of ``near``, or else of the first one."""
-    import shapely
-
     near = shapely.get_coordinates(shape)[0, 0] if near is None else near
     return shapely.transform(
         shape, lambda x, y: (x - 360 * np.round((x - near) / 360), y), interleaved=False
@@ -156,7 +151,6 @@ def _source_name(source: Any, keyword: str) -> str:
 
 def _from_objects(source: Any, keyword: str, map_crs: Any) -> Any:
     import geopandas as gpd
-    from shapely.errors import ShapelyError
 
     try:
         parts = list(source) if isinstance(source, list | tuple | np.ndarray) else [source]
@@ -180,8 +174,6 @@ def _from_objects(source: Any, keyword: str, map_crs: Any) -> Any:
 
 
 def _shapes(part: Any) -> list[Any]:
-    import shapely
-
     if isinstance(part, shapely.Geometry) or part is None:
         return [part]
     if hasattr(part, "geometry"):  # A GeoDataFrame, or one of its rows.
@@ -205,7 +197,6 @@ def _fits_degrees(bounds: Any) -> bool:
 def read_vector(path: str, layer: str | None = None, columns: list[str] | None = None) -> Any:
     """Read one layer of a vector file. The caller puts the file's name before an error's text."""
     from pyogrio.errors import DataLayerError, DataSourceError
-    from shapely.errors import ShapelyError
 
     try:
         if suffix_of(path) == ".zip" and "://" not in path:
@@ -220,7 +211,6 @@ def read_vector(path: str, layer: str | None = None, columns: list[str] | None =
 def read_parquet(path: str, needs_shapes: bool = False) -> Any:
     """Give a GeoDataFrame for GeoParquet, and else a DataFrame."""
     import geopandas
-    import pandas as pd
     from pyarrow import ArrowException, parquet
 
     try:
@@ -261,7 +251,6 @@ def _not_one_layer(layers: list[str]) -> ValueError:
 
 
 def _read_layer(path: str, layer: str | None, columns: list[str] | None) -> Any:
-    import pandas as pd
     import pyogrio
 
     # pyogrio would read what follows a ! as the path in an archive.

@@ -10,6 +10,7 @@ only once for all scales.
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.ndimage import gaussian_filter
 
 from xchm.core.jit import kernel
 
@@ -172,8 +173,6 @@ def segment(image: Array, scales: Sequence[tuple[float, int]]) -> Array:
 
     ``scales`` are pairs of scikit-image's ``scale`` and ``min_size``.
     """
-    from scipy.ndimage import gaussian_filter
-
     edges = _edges(gaussian_filter(image, _SMOOTHING, output=np.float32))
     edges.sort()
     labels = np.empty((len(scales), image.size), np.int32)

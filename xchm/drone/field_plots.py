@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import shapely
 
 from xchm.drone.orthophoto import Orthophoto, ResampledOrthophoto
 from xchm.errors import LabelError, list_some, warn
@@ -50,8 +51,6 @@ def read_plots(
     site_column: str | None = None,
 ) -> Plots:
     """Read the plots' positions and targets. Rows that have none of the targets are left out."""
-    import shapely
-
     wanted, units = _variables(targets), units or {}
     if not isinstance(units, Mapping) or units.keys() - wanted.keys():
         raise LabelError(f"units= maps some of {list(wanted)} to units; got {units!r}.")
@@ -132,7 +131,6 @@ def _texts(column: pd.Series) -> np.ndarray:
 
 def plot_size(plots: Plots, orthophoto: Orthophoto) -> float:
     """Return the side in metres of a square that is as large as the typical polygon."""
-    import shapely
 
     def in_metres(xy: np.ndarray) -> np.ndarray:
         return _locate(xy[:, 0], xy[:, 1], plots.crs, orthophoto) * orthophoto.metres
@@ -155,8 +153,6 @@ def locate_plots(
 
     The result is a mask of the plots that are kept, their positions, and their tiles.
     """
-    import shapely
-
     x, y = shapely.get_coordinates(shapely.centroid(plots.shapes)).T
     found = PlotPositions(np.zeros(len(x), int), np.zeros((len(x), 2)))
     tiles = np.zeros((len(x), len(orthophotos[0].bands), side, side), np.float32)

@@ -5,8 +5,6 @@ The squares are centred on the corners of cells half a plot wide, counted from t
 corner. A tile is read one row of cells at a time.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache

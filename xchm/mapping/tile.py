@@ -1,7 +1,5 @@
 """What a worker does with one tile: read it, run the ensemble, and calibrate the variance."""
 
-from __future__ import annotations
-
 import ctypes
 import platform
 import threading

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load, save
 
 from xchm.core.files import open_file, public_name, user_path
 from xchm.core.remote import TransferError, is_http, request, retry
@@ -60,8 +62,6 @@ def checksum(text: bytes, weights: Weights) -> str:
 
 
 def encode(stored: StoredSpec, weights: Weights) -> bytes:
-    from safetensors.numpy import save
-
     metadata = {"xchm_format": str(stored.version), "spec": stored.text.decode()}
     content = save(dict(weights), metadata | {"sha256": checksum(stored.text, weights)})
     if len(content) > LARGEST_FILE:
@@ -96,9 +96,6 @@ def _content(path: str) -> bytes:
 
 
 def _decode(content: bytes) -> tuple[Spec | PlotSpec, StoredSpec, Weights]:
-    from safetensors import SafetensorError
-    from safetensors.numpy import load
-
     if len(content) > LARGEST_FILE:
         raise ValueError(f"it is over {LARGEST_FILE >> 20} MiB, which no xchm model is. {_FOREIGN}")
     try:

@@ -1,7 +1,5 @@
 """A trained and calibrated ensemble."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import shapely
 
 from xchm.core.display import notice
 from xchm.core.files import public_name, suffix_of, user_path
@@ -129,8 +130,6 @@ class PointTable:
         self, name: str, options: LabelOptions
     ) -> tuple[Any, Any, np.ndarray, UnitConverter]:
         """Return x, y, the raw values in one column, and the converter for those values."""
-        import shapely
-
         position, [(values, units)] = self._read({name: options})
         if len(position) == 1:
             if (several := shapely.get_num_coordinates(position[0]) > 1).any():
@@ -150,8 +149,6 @@ class PointTable:
         self, wanted: Mapping[str, LabelOptions]
     ) -> tuple[np.ndarray, list[ValuesWithUnits]]:
         """Return the shapes, and the values and units of each wanted column."""
-        import shapely
-
         position, measured = self._read(wanted)
         if len(position) == 1:
             return position[0], measured
@@ -303,7 +300,6 @@ def _has_number(column: pd.Series) -> pd.Series:
 
 def _parse_shapes(column: pd.Series) -> np.ndarray:
     """Convert a column of WKT, GeoJSON or Shapely objects to shapes."""
-    import shapely
 
     def parse(cell: Any) -> Any:
         if not isinstance(cell, str):

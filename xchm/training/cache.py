@@ -17,6 +17,7 @@ from uuid import uuid4
 import numpy as np
 from dask.base import tokenize
 from dask.system import CPU_COUNT
+from filelock import FileLock, Timeout
 
 from xchm.core.display import progress_bar
 from xchm.core.files import user_name, write_through_draft
@@ -107,8 +108,6 @@ def _private_folder() -> Path:
 @contextmanager
 def _unused_folder(root: Path, key: str) -> Iterator[Path]:
     """Lock a folder. Fits that run at once on the same imagery each get their own."""
-    from filelock import FileLock, Timeout
-
     for number in count():
         folder = root / f"xchm-fit-{key[:16]}-{number}"
         try:

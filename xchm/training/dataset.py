@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from msgspec import structs
+from scipy.ndimage import maximum_filter, uniform_filter
 
 from xchm.core.validation import is_height, quantity_of
 from xchm.errors import CubeError
@@ -109,8 +110,6 @@ def build_calibration_dataset(
 
 def _sample(cache: Cache, split: BlockSplit) -> tuple[np.ndarray, float, list[np.ndarray]]:
     """Draw training labels, and give them, their density, and each group's (sample, channel)."""
-    from scipy.ndimage import uniform_filter
-
     total, generator = sum(split.counts.values()), np.random.default_rng(0)
     values, densities, spectra = [], [], []
     for patch, count in split.counts.items():
@@ -188,8 +187,6 @@ def fit_dataset_applicability(dataset: LabelledDataset) -> Applicability:
 
     It is drawn with all dates, and with as few as the model accepts in the light of other years.
     """
-    from scipy.ndimage import maximum_filter
-
     cache, counts, min_slots = dataset.cache, dataset.split.counts, dataset.cached.min_slots
     generator, total, spectra, cells = np.random.default_rng(0), sum(counts.values()), [], 0
     for patch, count in counts.items():

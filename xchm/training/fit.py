@@ -3,8 +3,6 @@
 A fit has three steps: build the dataset, learn from it, and then calibrate and score the result.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

@@ -6,7 +6,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import shapely
+from scipy.ndimage import distance_transform_edt, maximum_filter
 
+from xchm.core.geometry import read_area
 from xchm.core.grid import Grid, transformer
 from xchm.core.validation import check_range
 from xchm.core.windows import Window, widen, window_shape
@@ -39,8 +42,6 @@ class SplitConfig:
 
     @classmethod
     def of(cls, split: Any, buffer: float | None) -> SplitConfig:
-        from xchm.core.geometry import read_area
-
         buffer = None if buffer is None else check_range("buffer", buffer, 0.0, 5000.0)
         if isinstance(split, str) and split.isalpha():
             if split not in ("blocks", "random"):
@@ -189,8 +190,6 @@ def _divide(
     slack: float,
 ) -> dict[Part, np.ndarray]:
     """Store and give the patch's parts, and the flat indices of its training labels."""
-    from scipy.ndimage import maximum_filter
-
     margin = buffer + 1  # Held-out ground may lie just outside the patch.
     around, inner = patch.grid.padded(margin), (slice(margin, -margin),) * 2
     numbers, labels = block_grid.numbers(around), patch.load(cache, Part.LABELS)
@@ -215,8 +214,6 @@ def _divide(
 
 def _spread_labels(labels: np.ndarray, reach: float) -> np.ndarray:
     """Copy each label to the pixels in which it may really lie, so that it trains each."""
-    from scipy.ndimage import distance_transform_edt
-
     if reach < 1 or np.isnan(labels).all():
         return labels
     distance, nearest = distance_transform_edt(np.isnan(labels), return_indices=True)
@@ -288,7 +285,6 @@ class BlockGrid:
 
 def _shared_systems(grids: Sequence[Grid]) -> dict[str, str]:
     """Give for each CRS the first one whose ground it shares, even through others."""
-    import shapely
     from scipy.sparse.csgraph import connected_components
 
     systems = list(dict.fromkeys(map(_crs_of, grids)))

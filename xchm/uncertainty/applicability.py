@@ -11,6 +11,7 @@ from itertools import pairwise
 
 import msgspec
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 CELL = 4  # A cell's side in pixels. `kernels.average` is written for this size.
 _RADIUS = 5  # The neighbourhood's radius in cells.
@@ -72,7 +73,6 @@ def fit_applicability(spectra: np.ndarray, cells: int) -> Applicability:
     """Fit the mixture to ``spectra`` (band, sample), which may show each of the ``cells`` often."""
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.mixture import GaussianMixture
-    from threadpoolctl import threadpool_limits
 
     components = int(np.clip(cells // _CELLS_PER_COMPONENT, 1, _MOST_COMPONENTS))
     mixture = GaussianMixture(components, reg_covar=_NOISE, max_iter=30, random_state=0)

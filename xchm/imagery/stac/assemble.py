@@ -11,6 +11,8 @@ import msgspec
 import numpy as np
 import shapely
 from dask.base import tokenize
+from pyproj import CRS
+from pyproj.exceptions import CRSError
 
 from xchm.core.files import public_name, split_member
 from xchm.core.geometry import LONLAT, Area
@@ -128,9 +130,6 @@ def _items_crs(scenes: Sequence[Scene], area: Area | None) -> str:
 
 
 def _stated_crs(crs: Any) -> str:
-    from pyproj import CRS
-    from pyproj.exceptions import CRSError
-
     try:
         parsed = CRS.from_user_input(crs)
     except CRSError:

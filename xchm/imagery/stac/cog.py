@@ -13,6 +13,7 @@ from itertools import product
 from typing import Any
 
 import numpy as np
+import tifffile
 from cachetools import LRUCache, cached
 
 from xchm.core.grid import Frame
@@ -39,8 +40,6 @@ _registering = threading.Lock()
 )
 def open_band_file(access: Access, href: str, crs: str | None, stated: Frame | None) -> BandFile:
     """Open a file. The item's ``crs`` and ``stated`` grid are used if the file has none."""
-    import tifffile
-
     size = access.size(href)
     file: Any = AssetFile(access, href, size)
     if file.read(2) in (b"II", b"MM"):

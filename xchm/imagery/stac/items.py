@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import shapely
+from pyproj.exceptions import ProjError
 
 from xchm.core.geometry import Area
 from xchm.core.grid import Frame, transformer
@@ -112,8 +113,6 @@ def _parse_frame(crs: str, transform: Sequence[float], shape: Sequence[int]) -> 
 
 
 def _is_on_earth(frame: Frame) -> bool:
-    from pyproj.exceptions import ProjError
-
     try:
         corners = transformer(frame.crs, "EPSG:4326").transform(*np.reshape(frame.bounds, (2, 2)).T)
     except ProjError:
