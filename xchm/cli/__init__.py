@@ -12,23 +12,14 @@ from xchm.cli.parser import as_flags, make_parser
 from xchm.errors import LabelError, XchmError, XchmWarning
 
 INTERRUPTED = 130
-_RUNNERS = {
-    "calibrate": "commands:run_fit",
-    "compare-methods": "commands:run_plots",
-    "demo": "demo:run",
-    "fit": "commands:run_fit",
-    "fit-plots": "commands:run_plots",
-    "info": "commands:run_info",
-    "predict": "commands:run_predict",
-    "report": "commands:run_report",
-}
+_RUNNERS = {"demo": "xchm.cli.demo:run", "info": "xchm.cli.info:run_info"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = make_parser().parse_args(arguments)
     try:
         with _plain_warnings():
-            resolve_name(f"xchm.cli.{_RUNNERS[options.command]}")(options)
+            resolve_name(_RUNNERS.get(options.command, "xchm.cli.commands:run"))(options)
     except (XchmError, OSError) as error:
         print(f"xchm: {as_flags(str(error), isinstance(error, LabelError))}", file=sys.stderr)
         return 1

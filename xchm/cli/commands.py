@@ -5,10 +5,8 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from inspect import signature
 from pathlib import Path
 from tempfile import mkdtemp
-from textwrap import shorten
 from typing import Any
 
 import dask
@@ -22,55 +20,37 @@ from xchm.assessment.summary import MUCH_UNFAMILIAR
 from xchm.assessment.validated_map import map_windows, read_window, tiling
 from xchm.core.display import number
 from xchm.core.files import atomic_write, public_name, user_path
-from xchm.core.georeference import north_up
-from xchm.core.remote import is_http, redact
+from xchm.core.remote import redact
 from xchm.core.windows import Window
 from xchm.drone.field_plots import variable_name
-from xchm.drone.fit_plots import KEYWORDS as PLOT_KEYWORDS
 from xchm.drone.plot_model import PlotModel
 from xchm.errors import CubeError, StoreError, XchmError
 from xchm.model.model import Model, find_any_model, find_model
 from xchm.reference.sources import KEYWORDS, lonlat_bounds
 from xchm.storage.folder import open_folder
 from xchm.storage.geotiff import check_cog_folder
-from xchm.storage.journal import find_journals, is_finished
 from xchm.storage.layout import Layout
 from xchm.storage.zarr_store import write_map
 from xchm.training.sites import label_options_for
 
-_PASSED = "dem", "stands", "title", "overwrite", "include_seen", "show_plots"
-
-_PLOT_OWN = "size", "method", "methods", "hold_out"
+_REPORT_OPTIONS = "dem", "stands", "title", "overwrite", "include_seen", "show_plots"
+_SEARCH = "collection", "bbox", "geometry", "datetime", "bands", "crs", "resolution", "ids", "skip"
 _FILES = "scores.csv", "tests.csv", "methods.png"
 
-_SEARCH = (
-    "collection",
-    "bbox",
-    "geometry",
-    "datetime",
-    "bands",
-    "crs",
-    "resolution",
-    "ids",
-    "skip",
-)
 
-_FACTS = (
-    "source model_id precision processing_level bands time_coverage_start time_coverage_end "
-    "stac_source stac_collection"
-)
-_LISTS = ("dates", "stac_items", "skipped_items")
-
-
-def run_fit(options: Namespace) -> None:
-    with running(options):
-        train_and_save(options, lambda: _train(options))
+def run(options: Namespace) -> None:
+    if options.command in ("fit", "calibrate"):
+        with running(options):
+            train_and_save(options, lambda: _train(options))
+    else:
+        {"predict": run_predict, "report": run_report}.get(options.command, run_plots)(options)
 
 
 def _train(options: Namespace) -> Model:
     flags = {"dates" if name == "slots" else name: value for name, value in vars(options).items()}
-    names = signature(xchm.fit).parameters.keys() - {"reference", "init", *KEYWORDS}
-    settings = {name: value for name, value in flags.items() if name in names}
+    settings = {
+        n: v for n, v in _options_of(xchm.fit, flags).items() if n not in {"init", *KEYWORDS}
+    }
     label_options = label_options_of(options)
     reference = options.reference[0] if len(options.reference) == 1 else options.reference
     start = find_model(options.init) if options.init else None
@@ -152,7 +132,7 @@ def run_report(options: Namespace) -> None:
             options.output,
             options.reference or None,
             clouds=open_cube(clouds) if clouds and is_cube(clouds) else clouds,
-            **{name: getattr(options, name) for name in _PASSED},
+            **{name: getattr(options, name) for name in _REPORT_OPTIONS},
             **label_options_of(options),
         )
     print(f"Wrote {path}")
@@ -160,9 +140,7 @@ def run_report(options: Namespace) -> None:
 
 def run_plots(options: Namespace) -> None:
     flags = {name.removeprefix("reference_"): value for name, value in vars(options).items()}
-    keywords = {
-        name: value for name, value in flags.items() if name in {*_PLOT_OWN, *PLOT_KEYWORDS}
-    }
+    keywords = _options_of(xchm.fit_plots, flags) | _options_of(xchm.compare_methods, flags)
     pairs = (text.partition("=") for text in options.targets)
     keywords["targets"] = {a if b else variable_name(a): b or a for a, _, b in pairs}
     if len(keywords["targets"]) < len(options.targets):
@@ -237,11 +215,8 @@ def open_imagery(options: Namespace, **defaults: Any) -> xr.Dataset:
     if given:
         raise XchmError(f"{next(iter(given))}= is for a search, and a stored cube is taken whole.")
     cube = open_cube(options.source)
-    return (
-        xchm.prepare(cube, **radiometry)
-        if any(v is not None for v in radiometry.values())
-        else cube
-    )
+    is_stated = any(value is not None for value in radiometry.values())
+    return xchm.prepare(cube, **radiometry) if is_stated else cube
 
 
 def orthophoto(options: Namespace) -> Any:
@@ -264,6 +239,10 @@ def label_options_of(options: Namespace) -> dict[str, Any]:
     """Pick the reference's options. ``--crs`` is the imagery's."""
     flags = {n.removeprefix("reference_"): v for n, v in vars(options).items() if n != "crs"}
     return {name: value for name, value in flags.items() if name in KEYWORDS}
+
+
+def _options_of(function: Any, flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if name in function.__kwdefaults__}
 
 
 def is_cube(source: str) -> bool:
@@ -305,42 +284,3 @@ def _scheduler(name: str, workers: int | None) -> AbstractContextManager[Any]:
             f"tcp://host:8786, or a scheduler's .json file; got {name!r}."
         )
     return Client(name)
-
-
-def run_info(options: Namespace) -> None:
-    folder = open_folder(options.path, None)
-    is_store = ".zarr" in options.path if is_http(options.path) else folder.children() - {"."}
-    if not is_store:
-        print(xchm.Model.load(options.path))
-        return
-    journals = [] if is_http(options.path) else find_journals(folder)
-    if not journals or is_finished(folder):
-        print(_summary(xchm.open_map(options.path)))
-    for journal, entry in journals:
-        print(
-            f"Unfinished {'replacement' if entry.staged else 'map'}: {journal.count_done()} of "
-            f"{entry.tiles} tiles are done, by model {str(entry.facts['model'])[:12]}. Repeat the "
-            "call that began it to resume."
-        )
-
-
-def _summary(data: xr.Dataset) -> str:
-    _, grid, _ = north_up(data)
-    lines = [
-        f"Finished map: {data.attrs.get('title', 'untitled')}",
-        f"variables: {', '.join(map(str, data))}",
-        f"grid: {grid.shape[0]:,} by {grid.shape[1]:,} px of {grid.pixel_width:g} m, in "
-        f"{grid.crs and grid.crs.name}",
-        f"bounds: {', '.join(f'{edge:.9g}' for edge in grid.bounds)}",
-    ]
-    if "year" in data.dims:
-        lines.append(f"years: {', '.join(map(str, data['year'].values))}")
-    lines += [f"{name}: {data.attrs[name]}" for name in _FACTS.split() if name in data.attrs]
-    for name in _LISTS:
-        if values := data.attrs.get(name):
-            lines.append(
-                f"{name} ({len(values.split()):,}): {shorten(values, 80, placeholder=' ...')}"
-            )
-    if causes := data.attrs.get("skipped_causes"):
-        lines.append(f"skipped_causes: {shorten(causes, 400, placeholder=' ...')}")
-    return "\n  ".join(lines)

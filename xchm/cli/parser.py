@@ -78,8 +78,8 @@ class _Once(Action):
 def _demo(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("folder", nargs="?", type=Path, help="a new or empty folder (default: a new xchm-demo*)")
-    add("--size", type=int, default=288, help="pixels a side (default: %(default)s)")
-    add("--steps", type=int, default=70, help="steps a member (default: %(default)s)")
+    add("--size", type=int, default=288, help="the side in pixels (default: %(default)s)")
+    add("--steps", type=int, default=70, help="each member's steps (default: %(default)s)")
 
 
 def _fit(parser: ArgumentParser) -> None:
@@ -98,7 +98,7 @@ def _fit(parser: ArgumentParser) -> None:
     add("--buffer", type=float, metavar="M", help="around held-out ground")
     add("--balance", type=float, help="0 (default) to 1: how much more tall trees count")
     add("--recipe", choices=["default", "paper", "paper-mse"], help="whose training settings")
-    add("--max-steps", type=int, metavar="N", help="training steps a member")
+    add("--max-steps", type=int, metavar="N", help="each member's training steps")
 
 
 def _calibrate(parser: ArgumentParser) -> None:
@@ -109,7 +109,7 @@ def _calibrate(parser: ArgumentParser) -> None:
 
 
 def _labels(parser: ArgumentParser) -> Callable[..., object]:
-    """What ``fit`` and ``calibrate`` share. It gives the way to add to the reference's options."""
+    """Add what ``fit`` and ``calibrate`` share, and give the way to add reference options."""
     add = parser.add_argument
     add("reference", nargs="+", help="files or a folder; by default their bounds are the region")
     add("-o", "--output", required=True, metavar="FILE", help="the model file to write")
@@ -144,14 +144,14 @@ def _compare(parser: ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="FOLDER", help="for the tables and the figure")
     add = _plots(parser)
     add("--methods", nargs="+", choices=PLOT_METHODS, help="(default: all)")
-    add("--site-column", metavar="COLUMN", help="the plots' sites (default: one an orthophoto)")
+    add("--site-column", metavar="COLUMN", help="the plots' sites (default: one per orthophoto)")
     add("--hold-out", metavar="SITE", help="its name or number, or none (default: the last)")
 
 
 def _plots(parser: ArgumentParser) -> Callable[..., object]:
-    """What the commands for field plots share. It gives the way to add to the training options."""
+    """Add what the commands for field plots share, and give the way to add training options."""
     add = parser.add_argument
-    add("ortho", nargs="+", help="GeoTIFF orthophotos, one a site")
+    add("ortho", nargs="+", help="GeoTIFF orthophotos, one for each site")
     add("--plots", required=True, metavar="FILE", help="a CSV, Excel or vector file")
     add("--targets", required=True, nargs="+", metavar="COLUMN", help="or NAME=COLUMN")
     add("--overwrite", action="store_true", help="replace the output")

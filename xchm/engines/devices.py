@@ -84,7 +84,7 @@ def _first_line(error: Exception) -> str:
 
 
 def with_fallback[T](
-    device: torch.device, run: Callable[[torch.device], T], is_finite: Callable[[T], bool]
+    device: torch.device, run: Callable[[torch.device], T], is_finite: Callable[[T], Any]
 ) -> T:
     """Run on the device. If a GPU fails or gives NaN, and the CPU does not, give the GPU up."""
     if device.type == "cpu" or has_failed(device):

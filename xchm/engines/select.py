@@ -52,15 +52,17 @@ class FastEngine(NamedTuple):
         return is_reflectance(scalings) and len(scalings[0].mean) <= self.most_bands
 
 
+Engines = dict[tuple[type, Backend], FastEngine]
+
 # Each is built from the members and the scalings, and from ``half`` or, for Triton, the device.
-PREDICTION_ENGINES: dict[tuple[type, Backend], FastEngine] = {
+PREDICTION_ENGINES: Engines = {
     (ConvLSTM, "cpu"): FastEngine("cpu.recurrence:ConvLSTMEnsemble", HIDDEN),
     (ConvLSTM, "triton"): FastEngine("cuda.fused_convlstm:FusedConvLSTM", HIDDEN, 13),
     (Attention, "cpu"): FastEngine("cpu.pooling:AttentionEnsemble", FEATURES, 64),
     (Attention, "triton"): FastEngine("cuda.fused_attention:FusedAttention", FEATURES, 21),
 }
 # Each is called with the network and then with the network's own arguments.
-TRAINING_ENGINES: dict[tuple[type, Backend], FastEngine] = {
+TRAINING_ENGINES: Engines = {
     (ConvLSTM, "cpu"): FastEngine("cpu.recurrence:winograd_forward", HIDDEN),
     (ConvLSTM, "triton"): FastEngine("cuda.fused_convlstm:fused_forward", HIDDEN),
     (Attention, "cpu"): FastEngine("cpu.pooling:pooled_forward", FEATURES),
@@ -74,7 +76,7 @@ def build_ensemble(
 ) -> Ensemble:
     """``half`` allows 16-bit arithmetic. A processor uses it only where that is faster."""
     if device.type == "cuda":
-        return GuardedEnsemble(networks, scalings, device, half)
+        return _with_cpu_fallback(networks, scalings, device, half)
     with one_thread(), true_float32():
         if engine := find_engine(PREDICTION_ENGINES, networks[0], "cpu", scalings):
             return engine(networks, scalings, half)
@@ -113,10 +115,7 @@ def trainable(network: nn.Module) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
 
 
 def find_engine(
-    engines: dict[tuple[type, Backend], FastEngine],
-    network: nn.Module,
-    backend: Backend,
-    scalings: Sequence[Scaling] = (),
+    engines: Engines, network: nn.Module, backend: Backend, scalings: Sequence[Scaling] = ()
 ) -> Any:
     """Import the engine that supports this network and its inputs, or give None."""
     engine = engines.get((type(network), backend))
@@ -125,36 +124,24 @@ def find_engine(
     return None
 
 
-class GuardedEnsemble:
-    """Runs on a GPU, and on the CPU once that GPU has failed."""
+def _with_cpu_fallback(
+    networks: Sequence[nn.Module], scalings: Sequence[Scaling], gpu: torch.device, half: bool
+) -> Ensemble:
+    """Run on a GPU, and on the CPU once that GPU has failed."""
+    # Weights can't be fetched back from a GPU that has failed, so each device gets copies.
+    originals, building = [copy.deepcopy(network).cpu() for network in networks], threading.Lock()
 
-    def __init__(
-        self,
-        networks: Sequence[nn.Module],
-        scalings: Sequence[Scaling],
-        device: torch.device,
-        half: bool,
-    ) -> None:
-        # Weights can't be fetched back from a GPU that has failed, so each device gets copies.
-        self._networks = [copy.deepcopy(network).cpu() for network in networks]
-        self._scalings, self._device, self._half = scalings, device, half
-        self._ensembles: dict[torch.device, Ensemble] = {}
-        self._building = threading.Lock()
+    @cache
+    def build(device: torch.device) -> Ensemble:
+        builder = build_ensemble if device.type == "cpu" else gpu_ensemble
+        return builder(copy.deepcopy(originals), scalings, device, half)
 
-    def __call__(self, tile: InputTile, keep: Window) -> np.ndarray:
-        return with_fallback(
-            self._device,
-            lambda device: self._on(device)(tile, keep),
-            lambda outputs: bool(np.isfinite(outputs).all()),
-        )
+    def run(tile: InputTile, keep: Window, device: torch.device) -> np.ndarray:
+        with building:
+            ensemble = build(device)
+        return ensemble(tile, keep)
 
-    def _on(self, device: torch.device) -> Ensemble:
-        with self._building:
-            if device not in self._ensembles:
-                build = build_ensemble if device.type == "cpu" else gpu_ensemble
-                networks = copy.deepcopy(self._networks)
-                self._ensembles[device] = build(networks, self._scalings, device, self._half)
-            return self._ensembles[device]
+    return lambda *call: with_fallback(gpu, partial(run, *call), lambda a: np.isfinite(a).all())
 
 
 @cache
