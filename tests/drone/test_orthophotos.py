@@ -238,5 +238,5 @@ def test_a_forest_predicts_without_scikit_learn(meadow, tmp_path):
 
 
 def test_compare_methods_shows_every_option_with_its_default():
-    expected = asdict(PlotSettings()) | open_plot_dataset.__kwdefaults__
+    expected = asdict(PlotSettings()) | open_plot_dataset.__kwdefaults__ | read_plots.__kwdefaults__
     assert expected.items() <= xchm.compare_methods.__kwdefaults__.items()

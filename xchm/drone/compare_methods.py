@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from xchm.core.validation import SIMULATED
+from xchm.core.validation import SIMULATED, check_choice
 from xchm.drone.field_plots import Targets
-from xchm.drone.fit_plots import KEYWORDS, calibrate_target, prepare_dataset, score_estimates
-from xchm.drone.methods import check_method, learn_all, make_learner
+from xchm.drone.fit_plots import calibrate_target, prepare_dataset, score_estimates
+from xchm.drone.methods import learn_all, make_learner
 from xchm.drone.plot_dataset import (
     FOLDS,
     PlotDataset,
@@ -113,11 +113,10 @@ def compare_methods(
     >>> dict(table.split_mae.sizes)
     {'target': 1, 'model': 1, 'split': 10}
     """
-    given = {key: value for key, value in locals().items() if key in KEYWORDS and value is not None}
     methods = [methods] if isinstance(methods, str) else list(dict.fromkeys(methods))
     for method in methods or [""]:  # An empty list is refused too.
-        check_method(method)
-    dataset, settings = prepare_dataset(ortho, plots, targets, size, given | {"seed": seed})
+        check_choice("method", method, PLOT_METHODS)
+    dataset, settings = prepare_dataset(ortho, plots, targets, size, locals())
     site = _held_out_site(dataset, hold_out)
     dataset.check_labels(~site)
     splits = _repeated_splits(dataset, site, np.random.default_rng(settings.seed))

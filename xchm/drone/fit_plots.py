@@ -3,15 +3,15 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
-from inspect import signature
+from inspect import getfullargspec
 from typing import Any
 
 import numpy as np
 
-from xchm.core.validation import quantity_of
+from xchm.core.validation import check_choice, quantity_of
 from xchm.core.windows import Window
-from xchm.drone.field_plots import Targets
-from xchm.drone.methods import PlotSettings, check_method, learn_all, make_learner
+from xchm.drone.field_plots import Targets, read_plots
+from xchm.drone.methods import PlotSettings, learn_all, make_learner
 from xchm.drone.plot_dataset import (
     FOLDS,
     PlotDataset,
@@ -23,13 +23,13 @@ from xchm.drone.plot_dataset import (
 from xchm.drone.plot_model import PIXELS_PER_CELL, PlotModel, map_grid
 from xchm.model.footprint import Footprint, Region
 from xchm.model.spec import SPLIT, PlotSpec, Target
-from xchm.networks.registry import PlotMethod
+from xchm.networks.registry import PLOT_METHODS, PlotMethod
 from xchm.uncertainty.calibration import calibrate, fit_spread
 from xchm.uncertainty.correlogram import fit_correlation
 from xchm.uncertainty.metrics import model_scores
 
 _SETTINGS = {field.name for field in fields(PlotSettings)}
-_READING = set(list(signature(open_plot_dataset).parameters)[4:])
+_READING = {"bands", "skip_outside", *getfullargspec(read_plots).kwonlyargs}
 KEYWORDS = frozenset(_SETTINGS | _READING)
 
 _APART = 10**8
@@ -110,11 +110,10 @@ def fit_plots(
     >>> list(ortho.chm.predict(ortho.chm.fit_plots(plots, targets="biomass")))
     ['biomass', 'variance', 'unfamiliar']
     """
-    keywords = {name: value for name, value in locals().items() if name in KEYWORDS}
     from xchm.drone.features import plant_levels
 
-    check_method(method)
-    dataset, settings = prepare_dataset(ortho, plots, targets, size, keywords)
+    check_choice("method", method, PLOT_METHODS)
+    dataset, settings = prepare_dataset(ortho, plots, targets, size, locals())
     everything = np.ones(len(dataset.positions), bool)
     folds = assign_folds(dataset, everything, np.random.default_rng(settings.seed))
     splits = [
@@ -153,13 +152,13 @@ def fit_plots(
 
 
 def prepare_dataset(
-    ortho: Any, plots: Any, targets: Targets, size: float | None, keywords: dict[str, Any]
+    ortho: Any, plots: Any, targets: Targets, size: float | None, arguments: Mapping[str, Any]
 ) -> tuple[PlotDataset, PlotSettings]:
-    settings, label_options = (
-        {k: v for k, v in keywords.items() if k in own} for own in (_SETTINGS, _READING)
-    )
-    checked = PlotSettings(**settings)
-    return open_plot_dataset(ortho, plots, targets, size, **label_options), checked
+    """Check the settings among a verb's arguments, and then read the plots with the others."""
+    given = {name: arguments[name] for name in _SETTINGS if arguments[name] is not None}
+    settings = PlotSettings(**given | {"seed": arguments["seed"]})  # A seed of None is refused.
+    reading = {name: arguments[name] for name in _READING}
+    return open_plot_dataset(ortho, plots, targets, size, **reading), settings
 
 
 def _cross_scores(

@@ -1,6 +1,6 @@
 """What the three methods for field plots have in common: how they learn, and how they predict."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pkgutil import resolve_name
 from threading import Condition
@@ -12,9 +12,8 @@ from threadpoolctl import threadpool_limits
 
 from xchm.core.display import progress_bar
 from xchm.core.parallel import thread_pool
-from xchm.core.validation import check_choice, check_range
+from xchm.core.validation import check_range
 from xchm.drone.plot_dataset import FOLDS, PlotDataset, PlotSplit
-from xchm.networks.registry import PLOT_METHODS
 
 _SMALL_TILE = 96  # The side in pixels up to which a tile cannot keep several threads busy.
 # Each is imported only when it is chosen, as the forest needs no PyTorch.
@@ -43,13 +42,6 @@ class PlotSettings:
                 check_range(name, getattr(self, name), 1, 10**6)
 
 
-class PlotLearner(Protocol):
-    """One method, set up for one dataset."""
-
-    def __call__(self, split: PlotSplit) -> Fitted:
-        """Fit one split, without looking at any labels but those for training and validation."""
-
-
 class Fitted(NamedTuple):
     """The result of one split.
 
@@ -61,6 +53,10 @@ class Fitted(NamedTuple):
     chosen: dict[str, Any]
 
 
+# One method, set up for one dataset. It looks at no labels but those for training and validation.
+type PlotLearner = Callable[[PlotSplit], Fitted]
+
+
 class PlotPredictor(Protocol):
     """A fitted method. It works on quarters, which the overlapping windows of a map share."""
 
@@ -69,10 +65,6 @@ class PlotPredictor(Protocol):
 
     def __call__(self, encoded: Sequence[np.ndarray]) -> np.ndarray:
         """Predict (window, target) from the encoded of the four quarters, in reading order."""
-
-
-def check_method(method: str) -> None:
-    check_choice("method", method, PLOT_METHODS)
 
 
 def make_learner(method: str, dataset: PlotDataset, settings: PlotSettings) -> PlotLearner:

@@ -1,7 +1,7 @@
 """The field plots with their imagery, their cross-validation splits, and unlabelled tiles."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from threading import Lock
 from typing import Any, NamedTuple
@@ -83,18 +83,15 @@ def open_plot_dataset(
     size: float | None,
     *,
     bands: Sequence[str] | None = None,
-    units: Mapping[str, str] | None = None,
-    crs: Any = None,
-    layer: str | None = None,
-    site_column: str | None = None,
     skip_outside: bool = False,
+    **table_options: Any,
 ) -> PlotDataset:
     """Read the plots, and cut their tiles from the orthophotos. `fit_plots` lists the options."""
     listed = orthophotos if isinstance(orthophotos, list | tuple) else [orthophotos]
     if not (images := [open_orthophoto(source, bands) for source in listed]):
         raise CubeError("The list of orthophotos is empty. Check the pattern that made it.")
     used = common_bands([image.names for image in images], [image.name for image in images])
-    table = read_plots(plots, targets, units=units, crs=crs, layer=layer, site_column=site_column)
+    table = read_plots(plots, targets, **table_options)
     size = check_range("size", plot_size(table, images[0]) if size is None else size, *SIZES)
 
     # A tile's side is even, and pixels are averaged if it would be too large.
