@@ -173,9 +173,7 @@ def _scores(
             others[splits[fold].test] = estimates[fold, splits[fold].test]
         calibration = calibrate_target(dataset, target, others)
         own, labels = estimates[number], dataset.labels[:, target]
-        parts = (
-            score_estimates(calibration, own[plots], labels[plots]) for plots in (split.test, site)
-        )
+        parts = (score_estimates(calibration, own[at], labels[at]) for at in (split.test, site))
         found.append([[part[name] for name in _SCORES] for part in parts])
     return found
 
@@ -214,16 +212,9 @@ def _with_tests(table: xr.Dataset) -> xr.Dataset:
     differences = table["split_mae"] - table["split_mae"].rename(model="other")
     dims = "target", "model", "other"
     centre, scale, degrees = posterior(differences.transpose(*dims, "split").values, FOLDS)
-    better, equivalent, worse = rope_probabilities(
-        centre, scale, degrees, table["rope"].values[:, None, None]
-    )
-    tests = {
-        "difference": centre,
-        "difference_scale": scale,
-        "p_better": better,
-        "p_equivalent": equivalent,
-        "p_worse": worse,
-    }
+    chances = rope_probabilities(centre, scale, degrees, table["rope"].values[:, None, None])
+    tests = {"difference": centre, "difference_scale": scale}
+    tests |= zip(("p_better", "p_equivalent", "p_worse"), chances, strict=True)
     table = table.assign({name: (dims, values) for name, values in tests.items()})
     return table.assign_coords(other=table["model"].values)
 

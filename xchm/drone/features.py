@@ -213,10 +213,8 @@ def _merge(
     too_small, count = np.empty((len(codes) // 2, 2), np.int32), 0
     for edge in range(0, len(codes), 2):
         pixel, direction, cost = codes[edge] // 4, codes[edge] % 4, costs[edge + 1]
-        a, b = (
-            _root(parents, pixel),
-            _root(parents, pixel + (width + direction - 2 if direction else 1)),
-        )
+        neighbour = pixel + (width + direction - 2 if direction else 1)
+        a, b = _root(parents, pixel), _root(parents, neighbour)
         if a != b and cost < min(limits[a], limits[b]):
             a = _join(parents, sizes, a, b)
             limits[a] = cost + scale / 255 / sizes[a]

@@ -187,7 +187,7 @@ def locate_plots(
 class PlotPositions:
     """Where square plots or tiles lie.
 
-    ``photos`` holds the number of each one's orthophoto. ``centres`` holds the row and column of
+    ``orthophoto_numbers`` says which orthophoto shows each. ``centres`` holds the row and column of
     its centre there, in the model's pixels.
     """
 
@@ -208,10 +208,8 @@ class PlotPositions:
 
         near = np.zeros(len(self), bool)
         for own in np.unique(self.orthophoto_numbers):
-            here, tree = (
-                self.orthophoto_numbers == own,
-                KDTree(others._centres_in(own, orthophotos)),
-            )
+            here = self.orthophoto_numbers == own
+            tree = KDTree(others._centres_in(own, orthophotos))
             near[here] = tree.query(self.centres[here], p=np.inf)[0] < reach
         return near
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from xchm.core.validation import check_choice, quantity_of
-from xchm.core.windows import Window
+from xchm.core.windows import window_shape
 from xchm.drone.field_plots import Targets, read_plots
 from xchm.drone.methods import PlotSettings, learn_all, make_learner
 from xchm.drone.plot_dataset import (
@@ -116,21 +116,20 @@ def fit_plots(
     dataset, settings = prepare_dataset(ortho, plots, targets, size, locals())
     everything = np.ones(len(dataset.positions), bool)
     folds = assign_folds(dataset, everything, np.random.default_rng(settings.seed))
-    splits = [
-        *cross_validation_splits(dataset, folds),
-        PlotSplit(folds > 0, folds == 0, ~everything),
-    ]
+    final = PlotSplit(folds > 0, folds == 0, ~everything)
+    splits = [*cross_validation_splits(dataset, folds), final]
     learn, estimates = make_learner(method, dataset, settings), np.empty_like(dataset.labels)
     for split, fitted in zip(splits, learn_all(method, learn, dataset, splits), strict=True):
         estimates[split.test] = np.maximum(fitted.estimates[split.test], dataset.floors)
 
     found = tuple(calibrate_target(dataset, i, column) for i, column in enumerate(estimates.T))
     scores = {
-        f"{target.name}, {SPLIT}": _cross_scores(dataset, i, estimates[:, i], folds)
+        f"{target.name}, {SPLIT}": _cross_scores(dataset, i, target, estimates[:, i], folds)
         for i, target in enumerate(found)
     }
     colours, resampled = np.nanmean(dataset.tiles, (2, 3)).astype(float), dataset.orthophotos[0]
     margin = np.ptp(colours, axis=0) / 2
+    low, high = colours.min(0) - margin, colours.max(0) + margin
     spec = PlotSpec(
         method=method,
         bands=dataset.bands,  # type: ignore[arg-type]
@@ -139,9 +138,7 @@ def fit_plots(
         white=resampled.white,
         brightness=resampled.source.brightness,
         levels=plant_levels(dataset.tiles, dataset.bands),  # type: ignore[arg-type]
-        familiar=tuple(
-            zip((colours.min(0) - margin).tolist(), (colours.max(0) + margin).tolist(), strict=True)
-        ),
+        familiar=tuple(zip(low.tolist(), high.tolist(), strict=True)),
         targets=found,
         simulated=dataset.simulated,
         scores=scores,
@@ -162,14 +159,11 @@ def prepare_dataset(
 
 
 def _cross_scores(
-    dataset: PlotDataset, target: int, estimates: np.ndarray, folds: np.ndarray
+    dataset: PlotDataset, target: int, calibrated: Target, estimates: np.ndarray, folds: np.ndarray
 ) -> dict[str, float]:
     """Score each fold with intervals from the other folds' errors. JSON can't hold NaN."""
     labels = dataset.labels[:, target]
-    overall, inside = (
-        score_estimates(calibrate_target(dataset, target, estimates), estimates, labels),
-        0.0,
-    )
+    overall, inside = score_estimates(calibrated, estimates, labels), 0.0
     for own in (folds == fold for fold in range(FOLDS)):
         bars = calibrate_target(dataset, target, np.where(own, np.nan, estimates))
         part = score_estimates(bars, estimates[own], labels[own])
@@ -179,22 +173,13 @@ def _cross_scores(
 
 
 def _footprint(dataset: PlotDataset) -> Footprint:
-    regions, reach = [], PIXELS_PER_CELL
+    regions, reach, places = [], PIXELS_PER_CELL, dataset.positions
+    centres = places.centres * 2 * reach / dataset.side  # In the map's pixels.
     for number, resampled in enumerate(dataset.orthophotos):
-        masks: list[tuple[Window, np.ndarray]] = []
-        for centre in (
-            dataset.positions.centres[dataset.positions.orthophoto_numbers == number]
-            * 2
-            * reach
-            / dataset.side
-        ):
+        masks = []
+        for centre in centres[places.orthophoto_numbers == number]:
             rows, columns = (slice(max(round(at - reach), 0), round(at + reach)) for at in centre)
-            masks.append(
-                (
-                    (rows, columns),
-                    np.ones((rows.stop - rows.start, columns.stop - columns.start), bool),
-                )
-            )
+            masks.append(((rows, columns), np.ones(window_shape((rows, columns)), bool)))
         if masks:
             regions.append(Region.of(map_grid(resampled, dataset.side), "", masks))
     return Footprint(tuple(regions))
@@ -207,19 +192,17 @@ def calibrate_target(dataset: PlotDataset, target: int, estimates: np.ndarray) -
     estimates, labels, places = estimates[known], labels[known], dataset.positions[known]
     spread = fit_spread(estimates, labels - estimates)
     calibration = calibrate(np.stack([estimates, spread(estimates), labels]), known)
-    cells = (
-        np.rint(places.centres / (dataset.side / 2)) + _APART * places.orthophoto_numbers[:, None]
-    )
+    cells = np.rint(places.centres / (dataset.side / 2))
+    cells += _APART * places.orthophoto_numbers[:, None]
     blocks = np.lexsort(cells.T).argsort() // _PLOTS_PER_BLOCK
     errors = (labels - estimates) / np.sqrt(calibration(spread(estimates)))
     correlation = fit_correlation(errors, np.column_stack([blocks, cells]), dataset.size / 2)
-    floored = bool(dataset.floors[target] == 0)
     ceiling = 100.0 if units == "%" and np.nanmax(dataset.labels[:, target]) <= 100 else None
     return Target(
         name=name,
         units=units,
         quantity=quantity_of(name, units),
-        non_negative=floored,
+        non_negative=bool(dataset.floors[target] == 0),
         maximum=ceiling,
         spread=spread,
         calibration=calibration,
@@ -231,12 +214,9 @@ def score_estimates(target: Target, estimates: np.ndarray, labels: np.ndarray) -
     """Score estimates. A score is NaN where there are too few plots to tell."""
     known = np.isfinite(estimates + labels)
     estimates, labels = estimates[known], labels[known]
-    found = model_scores(
-        estimates, target.variance(estimates), labels, target.calibration.residuals
-    )
+    variances = target.variance(estimates)
+    found = model_scores(estimates, variances, labels, target.calibration.residuals)
     varies = len(labels) > 2 and np.ptp(labels) and np.ptp(estimates)
-    plots = found.pop("pixels")
-    return found | {
-        "r": float(np.corrcoef(estimates, labels)[0, 1]) if varies else np.nan,
-        "plots": plots,
-    }
+    found["r"] = float(np.corrcoef(estimates, labels)[0, 1]) if varies else np.nan
+    found["plots"] = found.pop("pixels")
+    return found

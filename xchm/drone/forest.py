@@ -24,9 +24,8 @@ class ForestLearner:
 
     def __init__(self, dataset: PlotDataset, settings: PlotSettings) -> None:
         self.dataset, self.seed = dataset, settings.seed
-        features = FeatureExtractor(
-            dataset.bands, dataset.side, plant_levels(dataset.tiles, dataset.bands)
-        )
+        levels = plant_levels(dataset.tiles, dataset.bands)
+        features = FeatureExtractor(dataset.bands, dataset.side, levels)
         with thread_pool("features") as pool:
             sums = [list(pool.map(features.sums, part)) for part in quarters(dataset.tiles)]
         self.features = features.from_sums(np.sum(sums, 0))

@@ -169,10 +169,8 @@ class ResampledOrthophoto:
         inside = [slice(*np.searchsorted(pick, [0, size])) for pick, size in sizes]
         rows, columns = (pick[span] for pick, span in zip(picks, inside, strict=True))
         if len(rows) and len(columns):
-            raw = self.source.raw(
-                (slice(rows[0], rows[-1] + 1), slice(columns[0], columns[-1] + 1))
-            )
-            raw = raw.take(rows - rows[0], 1).take(columns - columns[0], 2)
+            window = slice(rows[0], rows[-1] + 1), slice(columns[0], columns[-1] + 1)
+            raw = self.source.raw(window).take(rows - rows[0], 1).take(columns - columns[0], 2)
             values[:, *inside] = self.source.decode(raw, self.bands)
         if factors.max() > 1:
             values = values.reshape(-1, shape[0], factors[0], shape[1], factors[1]).mean((2, 4))
@@ -228,9 +226,8 @@ def _sample(orthophoto: Orthophoto) -> np.ndarray:
     """Read (band, pixel) from a few windows that hold imagery."""
     lasts = (max(size - _SAMPLE_SIDE, 0) for size in orthophoto.grid.shape)
     axes = (np.unique(np.linspace(0, last, _SAMPLE_POSITIONS, dtype=int)) for last in lasts)
-    corners, found = np.stack(np.meshgrid(*axes), -1).reshape(-1, 2).tolist(), []
-    for number in np.random.default_rng(0).permutation(len(corners)):
-        y, x = corners[number]
+    corners, found = np.stack(np.meshgrid(*axes), -1).reshape(-1, 2), []
+    for y, x in np.random.default_rng(0).permutation(corners).tolist():
         raw = orthophoto.raw((slice(y, y + _SAMPLE_SIDE), slice(x, x + _SAMPLE_SIDE)))
         colours = raw[[band != "alpha" for band in orthophoto.names]]
         if (varied := np.fmax.reduce(colours) > np.fmin.reduce(colours)).any():

@@ -112,9 +112,8 @@ def open_plot_dataset(
     resampled = [ResampledOrthophoto(image, used, size / side, white) for image in images]
 
     kept, places, tiles = locate_plots(table, resampled, side, skip_outside)
-    sites = (
-        (places.orthophoto_numbers + 1).astype(str) if table.sites is None else table.sites[kept]
-    )
+    numbers = places.orthophoto_numbers + 1
+    sites = numbers.astype(str) if table.sites is None else table.sites[kept]
     labels = table.values.to_numpy()[kept]
     dataset = PlotDataset(resampled, size, places, tiles, labels, table.units, sites)
     dataset.check_labels(np.ones(len(places), bool))
@@ -181,10 +180,10 @@ def split_without_overlap(
 class UnlabelledTiles:
     """Up to ``most`` random tiles of the orthophotos. ``numbers`` are those with enough imagery."""
 
-    def __init__(self, dataset: PlotDataset, most: int, generator: np.random.Generator) -> None:
+    def __init__(self, dataset: PlotDataset, most: int, seed: int) -> None:
         self.dataset, self._lock = dataset, Lock()
         self._cache: LRUCache[object, np.ndarray] = LRUCache(_CACHE_BYTES, lambda tile: tile.nbytes)
-        step = dataset.side // 2
+        step, generator = dataset.side // 2, np.random.default_rng(seed)
         shapes = np.array([image.source.grid.shape / image.ratios for image in dataset.orthophotos])
         counts = (shapes // step - 1).clip(min=0).astype(int)
         ends = counts.prod(1).cumsum()
@@ -212,9 +211,8 @@ class UnlabelledTiles:
         tiles touch any plot, all of these are dropped, so that every split gets the same tiles.
         """
         dataset, places = self.dataset, self._all[self.numbers]
-        ours = np.isin(
-            places.orthophoto_numbers, dataset.positions.orthophoto_numbers[split.training]
-        )
+        with_plots = dataset.positions.orthophoto_numbers[split.training]
+        ours = np.isin(places.orthophoto_numbers, with_plots)
         clear, clear_of_all = (
             ours & ~places.overlap(plots, dataset.orthophotos, dataset.side)
             for plots in (dataset.positions[~split.training], dataset.positions)

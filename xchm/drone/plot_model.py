@@ -67,10 +67,8 @@ class PlotModel(Model):
         cells = int(np.clip(_TILE_PIXELS / cell_side, 4, _MOST_CELLS))
         shape = tile_shape(grid.shape, chunks, cells * PIXELS_PER_CELL)
         names = tokenize(photo.token(), self, shape), tokenize(device)
-        key, axes = (
-            f"xchm-ortho-{'-'.join(names)}",
-            list(map(spans, grid.shape, shape, strict=True)),
-        )
+        key = f"xchm-ortho-{'-'.join(names)}"
+        axes = list(map(spans, grid.shape, shape, strict=True))
         calls: Any = {
             (i, j): (TaskRef(key), (rows, columns), device)
             for (i, rows), (j, columns) in product(*map(enumerate, axes))
@@ -85,10 +83,9 @@ class PlotModel(Model):
             "inputs": "orthophoto",
             "plot_size": spec.size,
         }
-        source = "a simulated orthophoto" if photo.simulated else "a drone orthophoto"
-        return build_map(
-            layers, variables, self, grid, attrs, source=source, simulated=photo.simulated
-        )
+        simulated = photo.simulated
+        source = "a simulated orthophoto" if simulated else "a drone orthophoto"
+        return build_map(layers, variables, self, grid, attrs, source=source, simulated=simulated)
 
     def predictor(self, device: str = "cpu") -> PlotPredictor:
         spec = self.spec
@@ -96,11 +93,8 @@ class PlotModel(Model):
             from xchm.drone.features import FeatureExtractor
             from xchm.drone.forest import ForestPredictor
 
-            return ForestPredictor(
-                FeatureExtractor(spec.bands, spec.side, spec.levels),
-                self.weights,
-                len(spec.targets),
-            )
+            features = FeatureExtractor(spec.bands, spec.side, spec.levels)
+            return ForestPredictor(features, self.weights, len(spec.targets))
         from xchm.drone.regressors import Regressor
         from xchm.engines.devices import choose_device
 
@@ -154,10 +148,8 @@ def _map_tile(
 ) -> list[np.ndarray]:
     """Give each target's estimate and variance, and then ``unfamiliar``."""
     resampled, model = shared
-    spec = model.spec
-    corners = [
-        range(s.start // PIXELS_PER_CELL, (s.stop - 1) // PIXELS_PER_CELL + 2) for s in window
-    ]
+    spec, step = model.spec, PIXELS_PER_CELL
+    corners = [range(s.start // step, (s.stop - 1) // step + 2) for s in window]
 
     def slide(chosen: object) -> tuple[np.ndarray, np.ndarray]:
         return _slide(resampled, model, _predictor(model, str(chosen)), *corners)
@@ -169,10 +161,7 @@ def _map_tile(
 
         with assign_device(device) as name:
             nodes, seen = with_fallback(choose_device(name), slide, _has_estimates)
-    inner = tuple(
-        slice(s.start % PIXELS_PER_CELL, s.start % PIXELS_PER_CELL + s.stop - s.start)
-        for s in window
-    )
+    inner = tuple(slice(s.start % step, s.start % step + s.stop - s.start) for s in window)
     *estimates, flags = np.where(seen[inner], _interpolate(nodes)[:, *inner], np.nan)
     layers = []
     for target, estimate in zip(spec.targets, estimates, strict=True):
@@ -197,9 +186,8 @@ def _slide(
     probes = ((np.arange(PIXELS_PER_CELL) + 0.5) * half / PIXELS_PER_CELL).astype(int)
     seen, above = [], None
     for row in range(rows.start - 1, rows.stop):
-        strip = resampled.read(
-            (row * half, (columns.start - 1) * half), (half, (len(columns) + 1) * half)
-        )
+        corner = row * half, (columns.start - 1) * half
+        strip = resampled.read(corner, (half, (len(columns) + 1) * half))
         cells = strip.reshape(len(strip), half, -1, half).transpose(2, 0, 1, 3)
         valid = np.isfinite(cells[:, 0])
         seen.append(np.hstack(list(valid[1:-1, probes][..., probes])))

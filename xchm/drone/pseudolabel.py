@@ -29,7 +29,8 @@ _PLOTS_SHARE = 0.5  # This share of each batch are real plots.
 _TRUNK_RATES = {"adam": 5e-5, "sgd": 1e-3}
 
 _MOST_LABELS = 5000
-_HALF_BATCH, _PERPLEXITY, _ITERATIONS = 75, 25, 400  # For t-SNE.
+_HALF_BATCH, _PERPLEXITY = 75, 25  # For t-SNE.
+_TSNE_OPTIONS = {"max_iter": 400, "init": "random", "method": "exact"}
 _VALUE_BINS = 10
 
 Array = np.ndarray
@@ -45,10 +46,8 @@ class PseudolabelLearner:
             embedder = _pretrained(_EMBEDDER, len(dataset.bands), settings.pretrained)
             trunk = _pretrained(BACKBONE, len(dataset.bands), settings.pretrained)
         self.start = regressors.new_regressor("pseudolabel", dataset, settings, trunk)
-        generator = np.random.default_rng(settings.seed)
-        self.unlabelled = UnlabelledTiles(
-            dataset, settings.unlabelled or _UNLABELLED_TILES, generator
-        )
+        most = settings.unlabelled or _UNLABELLED_TILES
+        self.unlabelled = UnlabelledTiles(dataset, most, settings.seed)
         embedder = nn.Sequential(embedder, nn.AdaptiveAvgPool2d(1), nn.Flatten()).eval()
         embedder.to(self.start.limits.device)
         with exclusive(self.start.limits.device):
@@ -151,13 +150,7 @@ def pseudo_labels(
 def _embed(points: Array, labels: Array, generator: Generator) -> tuple[Array, list[float]]:
     """Embed points in the plane, with two errors: the divergence and labelled neighbours' RMSE."""
     perplexity, seed = min(_PERPLEXITY, (len(points) - 1) / 3), generator.integers(2**31)
-    tsne = TSNE(
-        perplexity=perplexity,
-        max_iter=_ITERATIONS,
-        init="random",
-        method="exact",
-        random_state=seed,
-    )
+    tsne = TSNE(perplexity=perplexity, random_state=seed, **_TSNE_OPTIONS)
     plane = tsne.fit_transform(points)
     first, second = np.nonzero(np.isfinite(_near_distances(plane)[: len(labels), : len(labels)]))
     squares = np.square(labels[first] - labels[second])

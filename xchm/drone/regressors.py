@@ -131,9 +131,8 @@ def head(channels: int, targets: int) -> nn.Module:
 
 def image_network(name: str, bands: int, **options: Any) -> nn.Module:
     """Build one of timm's networks, up to its last feature maps."""
-    return require("timm").create_model(
-        name, in_chans=bands, num_classes=0, global_pool="", **options
-    )
+    timm = require("timm")
+    return timm.create_model(name, in_chans=bands, num_classes=0, global_pool="", **options)
 
 
 def require(module: str) -> Any:
@@ -153,10 +152,8 @@ class AutoencoderLearner:
     def __init__(self, dataset: PlotDataset, settings: PlotSettings) -> None:
         self.dataset, self.settings = dataset, settings
         self.start = new_regressor("autoencoder", dataset, settings, None)
-        generator = np.random.default_rng(settings.seed)
-        self.unlabelled = UnlabelledTiles(
-            dataset, settings.unlabelled or _PRETRAINING_TILES, generator
-        )
+        most = settings.unlabelled or _PRETRAINING_TILES
+        self.unlabelled = UnlabelledTiles(dataset, most, settings.seed)
         self._pretrained: dict[object, Regressor] = {}
         self._lock = Condition()
 
