@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
 # The forest.
-_WEST, _NORTH, _EPSG, _LATITUDE = 380_040, 5_430_000, 32633, 49
+_WEST, _NORTH, _CRS, _LATITUDE = 380_040, 5_430_000, "EPSG:32633", 49
 _PIXEL = 10.0
 _MOST_VALUES = 200_000_000
 _STAND_PIXELS = 230
@@ -96,8 +96,6 @@ def forest(
     >>> dict(cube.sizes), height.units
     ({'time': 4, 'y': 24, 'x': 24}, 'm')
     """
-    from pyproj import CRS
-
     rows, columns = np.broadcast_to(size, 2).tolist()
     if min(rows, columns) < 1 or not 1 <= dates <= 365:
         raise XchmError(f"size must be positive and dates from 1 to 365; got {size} and {dates}.")
@@ -123,8 +121,7 @@ def forest(
     else:
         layers["cloud_probability"] = opacity
 
-    x, y = _WEST + _PIXEL * (np.arange(columns) + 0.5), _NORTH - _PIXEL * (np.arange(rows) + 0.5)
-    place = Grid(CRS.from_epsg(_EPSG), x, y, _PIXEL, _PIXEL).coords()
+    place = Frame(_CRS, _WEST, _NORTH, _PIXEL, _PIXEL, (rows, columns)).grid().coords()
     when: dict[str, Any] = {
         "time": np.datetime64(f"{year}-01-01T10:00", "ns") + days.astype("timedelta64[D]"),
         "eo:cloud_cover": ("time", 100 * (opacity > 15).mean((1, 2))),

@@ -11,7 +11,7 @@ import numpy as np
 
 from xchm.core.display import notice
 from xchm.core.files import suffix_of
-from xchm.core.grid import Bounds, Grid
+from xchm.core.grid import Grid
 from xchm.core.parallel import thread_pool
 from xchm.core.validation import check_target_name, is_height
 from xchm.core.windows import Window, window_shape
@@ -209,17 +209,16 @@ def note_outside(names: list[str], files: int) -> None:
         )
 
 
-def no_overlap(
-    bounds: Bounds, crs: Any, grid: Grid, hint: str = "", called: str = "reference"
-) -> LabelError:
-    """Make the error for a reference that lies wholly outside the cube."""
+def no_overlap(extent: Any, grid: Grid, hint: str = "", called: str = "reference") -> LabelError:
+    """Make the error for a reference outside the cube. ``extent`` has its bounds and CRS."""
 
-    def describe(edges: Bounds, crs: Any) -> str:
-        return f"({', '.join(f'{edge:.8g}' for edge in edges)}) in {crs.name}"
+    def describe(area: Any) -> str:
+        crs: Any = area.crs or grid.crs
+        return f"({', '.join(f'{edge:.8g}' for edge in area.bounds)}) in {crs.name}"
 
     owner = "cube" if called == "reference" else "map"
     return LabelError(
-        f"The {called} does not overlap the {owner}: it spans {describe(bounds, crs)}, and the "
-        f"{owner} {describe(grid.bounds, grid.crs)}. "
+        f"The {called} does not overlap the {owner}: it spans {describe(extent)}, and the "
+        f"{owner} {describe(grid)}. "
         + (hint or f"Check both CRSs, or load imagery for the {called}'s area.")
     )

@@ -34,7 +34,7 @@ from xchm.reference.labels import (
     tiles_under,
 )
 from xchm.reference.las import BUILT, GROUND, PointCloud, Returns, open_point_clouds
-from xchm.reference.points import SparseLabels, pixel_positions
+from xchm.reference.points import Pixels, pixel_positions, sparse_labels
 from xchm.reference.quantities import UnitConverter, metres_only
 
 _TILE_METRES = 320
@@ -51,8 +51,6 @@ _FLOOR_CELL = 20.0  # Where no ground is marked, the lowest point in such a cell
 _ISOLATION = 8.0  # In metres. It grows with the cell, as sparse points lie further apart.
 _MOST_NEIGHBOURS = 2  # A bird may give two or three returns.
 _LOWEST_ISOLATED = 2.0  # A return below this height is not in the air.
-
-_Pixels = tuple[np.ndarray, np.ndarray, np.ndarray]  # Rows, columns and values.
 
 
 class LidarSource:
@@ -78,7 +76,7 @@ def lidar_labels(files: Sequence[PointCloud], grid: Grid, options: LabelOptions)
     windows = {file: window for file in files if file.count and (window := _window(file, grid))}
     if not windows:
         hint = "" if first.crs else "It states no CRS: pass it, as crs='EPSG:2154'."
-        raise no_overlap(first.bounds, first.crs or grid.crs, grid, hint)
+        raise no_overlap(first, grid, hint)
     _report_outside([file for file in files if file not in windows], list(windows))
     default_cell = _default_cell(list(windows), grid)
     cell, radius = options.cell or default_cell, max(_ISOLATION, 3 * default_cell)
@@ -106,16 +104,15 @@ def lidar_labels(files: Sequence[PointCloud], grid: Grid, options: LabelOptions)
                     pixels.append(found)
     _report_points(counts, total)
     if not pixels:
-        raise no_overlap(first.bounds, first.crs or grid.crs, grid)
+        raise no_overlap(first, grid)
     rows, columns, values = (np.concatenate(part) for part in zip(*pixels, strict=True))
     order = np.argsort(rows, kind="stable")
-    sparse = SparseLabels(rows[order], columns[order], values[order])
-    return Labels(grid, sparse.tile_indices, sparse.read, "m", cell=cell)
+    return sparse_labels(grid, (rows[order], columns[order], values[order]), "m", cell=cell)
 
 
 def _label_tile(
     tiles: _PointTiles, cell: float, converter: UnitConverter, tile: TileIndex
-) -> tuple[dict[str, int], _Pixels | None]:
+) -> tuple[dict[str, int], Pixels | None]:
     """Return a tile's counts of points by their fate, and its labelled pixels."""
     grid, points = tiles.grid, tiles.take(tile)
     rows, columns = window_shape(window := tile_window(tile, grid, tiles.side))

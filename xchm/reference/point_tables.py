@@ -17,7 +17,6 @@ from xchm.core.grid import Grid, transformer
 from xchm.core.remote import redact
 from xchm.errors import LabelError, list_some, warn
 from xchm.reference import columns, gedi
-from xchm.reference.columns import decimal_degrees, is_unit, split_units
 from xchm.reference.labels import LabelOptions, Labels
 from xchm.reference.points import Points, point_labels
 from xchm.reference.quantities import TALLEST_TREE, UnitConverter, metres_in
@@ -165,10 +164,10 @@ class PointTable:
             twice = list_some(wanted)
             raise LabelError(f"The reference has two columns named {twice}. Rename one.")
         for name, sides in zip(axes, ("EW", "NS"), strict=False):
-            angles = decimal_degrees(cells[name], sides, columns.is_longitude(axes[0]))
-            cells[name] = split_units(angles)[0]
+            angles = columns.decimal_degrees(cells[name], sides, columns.is_longitude(axes[0]))
+            cells[name] = columns.split_units(angles)[0]
         for name in wanted:
-            cells[name], units[name] = split_units(cells[name])
+            cells[name], units[name] = columns.split_units(cells[name])
         in_degrees = columns.is_longitude(self.position[0])
         small = list(axes) if in_degrees else []  # The columns that never reach a thousand.
         for name, options in wanted.items():
@@ -192,7 +191,7 @@ class PointTable:
             listed = listed[listed != ""]
             # A bare "unit" may as well be a unit of management.
             is_length = all(metres_in(unit) for unit in listed.unique())
-            is_other_unit = not is_length and all(map(is_unit, listed.unique()))
+            is_other_unit = not is_length and all(map(columns.is_unit, listed.unique()))
             fits_target = is_length if options.is_height else is_other_unit
             if fits_target:
                 cell_units = cell_units.combine_first(listed)
@@ -266,7 +265,7 @@ def _with_units_row(table: pd.DataFrame, position: list[str]) -> pd.DataFrame:
         return table
     cells = [str(cell).strip(" ()[]") for cell in table.iloc[0]]
     names = [
-        f"{name} ({cell})" if is_unit(cell) and name not in position else name
+        f"{name} ({cell})" if columns.is_unit(cell) and name not in position else name
         for name, cell in zip(table.columns, cells, strict=True)
     ]
     return table if names == list(table.columns) else table[1:].set_axis(names, axis=1)
@@ -322,14 +321,13 @@ def _with_plot_positions(
         return x, y
     rows = point_table.table.index
     if (cells := point_table.ids) is not None:
-        column = cells.name
         ids = pd.Series([None if is_missing(c) else str(c).strip() for c in cells.tolist()])
         last_placed = np.flatnonzero(~unplaced).max(initial=0)
         nameless = measured & unplaced & ids.isna().to_numpy()
         if nameless[:last_placed].any():
             raise LabelError(
                 f"Rows {list_some(rows[nameless])} have a value, but no position and no "
-                f"{column}. If they belong to the plot above, as with merged cells, repeat its "
+                f"{cells.name}. If they belong to the plot above, as with merged cells, repeat its "
                 "name in each row."
             )
         positions = pd.DataFrame({"id": ids, "x": x, "y": y}).dropna().drop_duplicates()

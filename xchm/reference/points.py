@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,12 @@ from xchm.core.display import notice
 from xchm.core.grid import Bounds, Grid, check_convertible, transformer
 from xchm.core.windows import Window, window_shape
 from xchm.errors import LabelError, warn
-from xchm.reference.labels import TILE_SIDE, LabelOptions, Labels, TileIndex, no_overlap
+from xchm.reference.labels import TILE_SIDE, LabelOptions, Labels, no_overlap
 from xchm.reference.quantities import UnitConverter, common_units
 
 GEDI_SLACK = 10.0  # The standard deviation of a shot's position, in metres.
+
+Pixels = tuple[np.ndarray, np.ndarray, np.ndarray]  # Rows, columns and values.
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +56,7 @@ def point_labels(parts: Iterable[Points], grid: Grid, options: LabelOptions) -> 
     if last is None:
         raise LabelError("The reference has no usable point. Check its values and quality flags.")
     if not found:
-        raise no_overlap(last.bounds, last.crs or grid.crs, grid, _overlap_hint(last, grid))
+        raise no_overlap(last, grid, _overlap_hint(last, grid))
     if len(metrics := {rh for _, rh in kinds if rh is not None}) > 1:
         raise LabelError(f"The tables mix GEDI's heights {sorted(metrics)}. Pick one with rh=.")
     if outside:
@@ -62,11 +65,11 @@ def point_labels(parts: Iterable[Points], grid: Grid, options: LabelOptions) -> 
         warn(f"{impossible:,} of {total:,} points have impossible values, and are left out.")
     groups = pd.concat(found).groupby(level=[0, 1])
     values = groups.mean() if options.quantile is None else groups.quantile(options.quantile)
-    rows, columns = (values.index.get_level_values(level).to_numpy() for level in (0, 1))
-    sparse, rh = SparseLabels(rows, columns, values.to_numpy()), next(iter(metrics), None)
-    units = common_units(units for units, _ in kinds)
+    rh, units = next(iter(metrics), None), common_units(units for units, _ in kinds)
     slack = 0.0 if rh is None else GEDI_SLACK
-    return Labels(grid, sparse.tile_indices, sparse.read, units, slack=slack, rh=rh, of_points=True)
+    rows, columns = (values.index.get_level_values(level).to_numpy() for level in (0, 1))
+    labelled = rows, columns, values.to_numpy()
+    return sparse_labels(grid, labelled, units, slack=slack, rh=rh, of_points=True)
 
 
 def _overlap_hint(points: Points, grid: Grid) -> str:
@@ -76,26 +79,21 @@ def _overlap_hint(points: Points, grid: Grid) -> str:
     return "" if points.crs else "It states no CRS: pass it, as crs='EPSG:2154'."
 
 
-@dataclass(frozen=True, eq=False)
-class SparseLabels:
-    """The labelled pixels of a grid, sorted by row."""
+def sparse_labels(grid: Grid, pixels: Pixels, units: str | None, **facts: Any) -> Labels:
+    """Make labels of a few pixels, which are sorted by row. ``facts`` are fields of `Labels`."""
+    tiles = pd.DataFrame({"row": pixels[0] // TILE_SIDE, "column": pixels[1] // TILE_SIDE})
+    indices = set(tiles.drop_duplicates().itertuples(index=False, name=None))
+    return Labels(grid, indices, partial(_read_pixels, pixels), units, **facts)
 
-    rows: np.ndarray
-    columns: np.ndarray
-    values: np.ndarray
 
-    @property
-    def tile_indices(self) -> set[TileIndex]:
-        tiles = pd.DataFrame({"row": self.rows // TILE_SIDE, "column": self.columns // TILE_SIDE})
-        return set(tiles.drop_duplicates().itertuples(index=False, name=None))
-
-    def read(self, window: Window) -> np.ndarray:
-        near = slice(*np.searchsorted(self.rows, [window[0].start, window[0].stop]))
-        rows, columns = self.rows[near] - window[0].start, self.columns[near] - window[1].start
-        result = np.full(window_shape(window), np.nan, np.float32)
-        inside = (columns >= 0) & (columns < result.shape[1])
-        result[rows[inside], columns[inside]] = self.values[near][inside]
-        return result
+def _read_pixels(pixels: Pixels, window: Window) -> np.ndarray:
+    near = slice(*np.searchsorted(pixels[0], [window[0].start, window[0].stop]))
+    rows, columns, values = (part[near] for part in pixels)
+    rows, columns = rows - window[0].start, columns - window[1].start
+    result = np.full(window_shape(window), np.nan, np.float32)
+    inside = (columns >= 0) & (columns < result.shape[1])
+    result[rows[inside], columns[inside]] = values[inside]
+    return result
 
 
 def pixel_positions(x: np.ndarray, y: np.ndarray, crs: Any, grid: Grid) -> tuple[Any, Any]:

@@ -18,7 +18,7 @@ import xarray as xr
 
 from xchm.core.files import open_file, public_name, suffix_of, user_path
 from xchm.core.georeference import north_up
-from xchm.core.grid import Bounds, Grid
+from xchm.core.grid import Grid
 from xchm.core.raster_files import FileMask, file_mask, rotated_transform, unrotate
 from xchm.core.windows import Window, spans
 from xchm.errors import LabelError
@@ -190,10 +190,8 @@ def _open_file(source: Any, layer: str | None) -> xr.DataArray | xr.Dataset:
     if isinstance(raster, list):
         raise LabelError(f"{public_name(path)} holds several grids. Open it and pass one variable.")
     affine = raster.rio.transform()
-    if (
-        affine.b or affine.d
-    ):  # A rotated raster's coordinates would take more memory than its pixels.
-        return raster
+    if affine.b or affine.d:
+        return raster  # A rotated raster's coordinates would take more memory than its pixels.
     x, y = (np.arange(raster.sizes[axis]) + 0.5 for axis in "xy")
     return raster.assign_coords(x=affine.c + affine.a * x, y=affine.f + affine.e * y)
 
@@ -241,18 +239,15 @@ def raster_labels(
     warnings.filterwarnings("ignore", "Dataset has no geotransform", module="rasterio.warp")
     windows = {raster: window for raster in rasters if (window := _overlap(raster.grid, grid))}
     if not windows:
-        raise no_overlap(rasters[0].grid.bounds, rasters[0].grid.crs, grid, called=options.called)
+        raise no_overlap(rasters[0].grid, grid, called=options.called)
     note_outside([raster.name for raster in rasters if raster not in windows], len(rasters))
     declared = {raster.units for raster in rasters} - {None}
     shared = declared.pop() if len(declared) == 1 else None
-    converters = {
-        raster: UnitConverter.of(raster.units or shared, options, raster.grid.crs)
-        for raster in windows
-    }
+    converters = [UnitConverter.of(r.units or shared, options, r.grid.crs) for r in windows]
     mosaics: list[_Mosaic] = []
-    for raster, converter in converters.items():
+    for raster, converter in zip(windows, converters, strict=True):
         _add_to_mosaic(raster, converter, mosaics)
-    units = common_units(converter.units for converter in converters.values())
+    units = common_units(converter.units for converter in converters)
     read = partial(_read_mosaics, mosaics, grid, options.quantile, nearest)
     return Labels(grid, tiles_under(windows.values()), read, units)
 
@@ -305,17 +300,14 @@ def _read_mosaics(
     target = grid[window]
     values = np.full(target.shape, np.nan, np.float32)
     for mosaic in mosaics:
-        pixel = target[slice(0, 1), slice(0, 1)]
-        top, bottom, left, right = _edges(_bounds_in(pixel, mosaic.grid), mosaic.grid)
+        top, bottom, left, right = _edges(target[:1, :1], mosaic.grid)
         ratio = max(bottom - top, right - left, 1)  # The source's pixels across one of ours.
         # Another CRS rotates the grid, so samples must be denser to meet every pixel.
         factor = int(np.ceil(ratio - 1e-6 if mosaic.grid.crs == grid.crs else 1.5 * ratio))
         side = max(_SOURCE_SIDE // factor, 1)
+        sampling = (1, 0.5) if nearest else (factor, quantile)  # One sample is its own median.
         for part in product(spans(target.shape[0], side), spans(target.shape[1], side)):
-            if nearest:  # The median of one sample is that sample.
-                found = _aggregate(mosaic, target[part], factor=1, quantile=0.5)
-            else:
-                found = _aggregate(mosaic, target[part], factor, quantile)
+            found = _aggregate(mosaic, target[part], *sampling)
             np.copyto(values[part], found, where=np.isnan(values[part]))
     return values
 
@@ -363,19 +355,16 @@ def _aligned_extent(part: Grid, grid: Grid) -> Extent | None:
 
 def _extent(part: Grid, grid: Grid) -> Extent:
     """Return the pixels of ``grid`` that ``part`` touches, even beyond the grid's edges."""
-    top, bottom, left, right = _edges(_bounds_in(part, grid), grid)
+    top, bottom, left, right = _edges(part, grid)
     return math.floor(top), math.ceil(bottom), math.floor(left), math.ceil(right)
 
 
-def _bounds_in(grid: Grid, other: Grid) -> Bounds:
+def _edges(part: Grid, grid: Grid) -> np.ndarray:
+    """Return the fractional top, bottom, left and right of ``part`` on ``grid``."""
     from rasterio.warp import transform_bounds
 
-    same = grid.crs == other.crs
-    return grid.bounds if same else transform_bounds(grid.crs, other.crs, *grid.bounds)
-
-
-def _edges(bounds: Bounds, grid: Grid) -> np.ndarray:
-    """Convert bounds to the fractional top, bottom, left and right on the grid."""
+    same = part.crs == grid.crs
+    bounds = part.bounds if same else transform_bounds(part.crs, grid.crs, *part.bounds)
     west, south, east, north = np.nan_to_num(bounds, posinf=1e9, neginf=-1e9)
     rows, columns = grid.locate(np.array([west, east]), np.array([north, south]))
     return np.concatenate([rows, columns])

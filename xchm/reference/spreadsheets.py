@@ -29,7 +29,7 @@ TEXTS = (".csv", ".tsv", ".txt")
 _LARGEST_FILE = 256 * 2**20
 _TITLE_ROWS = 50  # The header is looked for in this many rows.
 _MISSING = {"", "na", "n/a", "n.a.", "#n/a", "nan", "null", "none", "nd", "-", "–", "—", "--", "?"}
-_THOUSANDS_OR_DECIMALS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_DOUBTFUL = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # Either thousands or three decimals.
 _SPACING = re.compile("[\\s'\u2019°]")
 
 _MOST_EMPTY_CELLS = 2_000_000
@@ -95,17 +95,11 @@ def _under_header(
             )
         if row:
             index.append(number)
-            cells.append(pick(row) if len(row) >= width else [_cell_or_none(row, i) for i in named])
-    if len(named) == 1:  # itemgetter then returns a bare cell.
-        cells = [c if isinstance(c, list) else [c] for c in cells]
+            cells.append(pick(row if len(row) >= width else [*row, *[None] * width]))
     table = pd.DataFrame(cells, index, [names[i] for i in named], dtype=object)
     table.attrs["delimiter"] = delimiter
     repeats_header = table.iloc[:, 0].astype(str).str.strip() == names[named[0]]
     return table[~repeats_header]
-
-
-def _cell_or_none(row: Sequence[Any], index: int) -> Any:
-    return row[index] if index < len(row) else None
 
 
 def _sheets(file: IO[bytes], name: str) -> Iterator[tuple[str, Rows]]:
@@ -191,16 +185,15 @@ def to_numbers(table: pd.DataFrame, small: Collection[str] = ()) -> list[np.ndar
             marks = {"."}
         cells, unproven = text.tolist(), {".", ","} - marks
         # Here and below, a cheap test comes first, so that few cells need the slow patterns.
-        doubtful = [c[-4:-3] in unproven and _is_doubtful(c) for c in cells]
+        doubtful = [c[-4:-3] in unproven and bool(_DOUBTFUL.fullmatch(c)) for c in cells]
         refuse_cells(
             column[text.index[np.array(doubtful, bool)]],
             "which may have a decimal mark or a thousands separator. Save the numbers plain",
         )
         plain = [_with_decimal_point(c) if "," in c or c.count(".") > 1 else c for c in cells]
         parsed = pd.to_numeric(pd.Series(plain, text.index, object), errors="coerce")
-        refuse_cells(
-            column[parsed.index[parsed.isna()]], "which is no number. Correct or empty the cell"
-        )
+        unreadable = column[parsed.index[parsed.isna()]]
+        refuse_cells(unreadable, "which is no number. Correct or empty the cell")
         values = pd.to_numeric(column.mask(column.index.isin(text.index)), errors="coerce")
         numbers.append(values.astype(float).fillna(parsed).to_numpy(float, na_value=np.nan))
     return numbers
@@ -221,7 +214,7 @@ def _decimal_marks(text: pd.Series) -> set[str]:
     """Find the marks that some cell proves to be decimal marks, as 12,5 does and 1,250 does not."""
 
     def proves(mark: str, cell: str) -> bool:
-        return not _is_doubtful(cell) and bool(re.fullmatch(rf"[^{mark}]*[{mark}]\d+", cell))
+        return not _DOUBTFUL.fullmatch(cell) and bool(re.fullmatch(rf"[^{mark}]*[{mark}]\d+", cell))
 
     return {mark for mark in ".," if any(proves(mark, c) for c in text.tolist() if mark in c)}
 
@@ -237,10 +230,6 @@ def _may_be_grouped(text: pd.Series, table: pd.DataFrame) -> bool:
     padded = any(cell.endswith("0") for cell in cells if "." in cell)
     in_hundreds = any(len(cell) == 3 for cell in bare)
     return table.attrs.get("delimiter") == ";" or in_hundreds or bool(bare and padded)
-
-
-def _is_doubtful(cell: str) -> bool:
-    return bool(_THOUSANDS_OR_DECIMALS.fullmatch(cell))
 
 
 def _with_decimal_point(cell: str) -> str:
