@@ -127,7 +127,7 @@ def test_no_unlabelled_tile_overlaps_a_held_out_plot(meadow):
     """The second flight shows the same ground again."""
     ortho, plots = meadow
     dataset = open_plot_dataset([ortho[:, :, :120], ortho[:, 7:, 43:]], plots, TARGETS, 1)
-    unlabelled = UnlabelledTiles(dataset, 10**4, np.random.default_rng(0))
+    unlabelled = UnlabelledTiles(dataset, 10**4, seed=0)
     split = next(
         cross_validation_splits(
             dataset, assign_folds(dataset, np.ones(40, bool), np.random.default_rng(0))

@@ -187,13 +187,13 @@ def _score_table(
     found = xr.DataArray(scores, dims=("model", "target", "split", "plots", "score"))
     found = found.transpose("target", ...).assign_coords(coords | {"score": list(_SCORES)})
     at_test, at_site = (found.isel(plots=i).to_dataset("score") for i in (0, 1))
-    table = at_test.mean("split").merge(_renamed(at_test.std("split", ddof=1), "{}_std"))
-    table = table.merge(_renamed(at_test, "split_{}"))
+    parts = {"{}": at_test.mean("split"), "{}_std": at_test.std("split", ddof=1)}
+    parts["split_{}"] = at_test
     if site.any():
-        table = table.merge(_renamed(at_site.mean("split"), "site_{}"))
-        table = table.merge(_renamed(at_site.std("split", ddof=1), "site_{}_std"))
-        table.attrs["held_out_site"] = str(dataset.sites[site][0])
-    labels = dataset.labels
+        parts |= {"site_{}": at_site.mean("split"), "site_{}_std": at_site.std("split", ddof=1)}
+    attrs = {"held_out_site": str(dataset.sites[site][0])} if site.any() else {}
+    named = {form.format(score): part[score] for form, part in parts.items() for score in _SCORES}
+    table, labels = xr.Dataset(named, attrs=attrs), dataset.labels
     errors = [labels[s.test] - np.nanmean(labels[s.training | s.validation], 0) for s in splits]
     table["baseline_mae"] = "target", np.nanmean(np.abs(np.concatenate(errors)), 0)
     table["rope"] = "target", ROPE * np.nanstd(labels[~site], 0, ddof=1)
@@ -201,10 +201,6 @@ def _score_table(
     about = f"{REPEATS} times {FOLDS} spatially stratified folds of {np.count_nonzero(~site)} plots"
     table.attrs |= {"xchm_table": "methods", "split": about}
     return table.assign_attrs({SIMULATED: 1}) if dataset.simulated else table
-
-
-def _renamed(table: xr.Dataset, pattern: str) -> xr.Dataset:
-    return table.rename({name: pattern.format(name) for name in table})
 
 
 def _with_tests(table: xr.Dataset) -> xr.Dataset:

@@ -165,20 +165,14 @@ def has_format(part: Any, suffixes: Collection[str], library: str) -> bool:
 
 
 def tile_window(tile: TileIndex, grid: Grid, side: int = TILE_SIDE) -> Window:
-    rows, columns = (
-        slice(index * side, min((index + 1) * side, size))
-        for index, size in zip(tile, grid.shape, strict=True)
-    )
-    return rows, columns
+    top, left = (index * side for index in tile)
+    return slice(top, min(top + side, grid.shape[0])), slice(left, min(left + side, grid.shape[1]))
 
 
 def tiles_under(windows: Iterable[Window], side: int = TILE_SIDE) -> set[TileIndex]:
     """Find the tiles that any of the windows touches."""
-    return {
-        (row, column)
-        for window in windows
-        for row, column in product(*(range(s.start // side, -(-s.stop // side)) for s in window))
-    }
+    ranges = ([range(s.start // side, -(-s.stop // side)) for s in window] for window in windows)
+    return {tile for rows, columns in ranges for tile in product(rows, columns)}
 
 
 def block_quantile(fine: np.ndarray, factor: int, quantile: float | None) -> np.ndarray:
