@@ -20,6 +20,7 @@ from dask.task_spec import List, Task, TaskRef
 from xchm.core.internals import needs_cluster
 from xchm.core.parallel import waiting_pool
 from xchm.core.windows import TILE, Window, cuts, window_shape
+from xchm.imagery.compositing import fill_slot
 from xchm.imagery.radiometry import Radiometry
 from xchm.imagery.slots import SlotPlan
 
@@ -66,11 +67,9 @@ class DaskTileReader:
             for place, part, destination in self._pieces(window):
                 tasks = {}
                 for slot in range(len(pixels)):
-                    key, blocks = ("xchm-slot", slot), self._blocks(period, slot, place)
-                    composite = partial(
-                        self._composite, period, slot, part, pixels[slot, :, *destination]
-                    )
-                    tasks[key] = Task(key, composite, blocks)
+                    key, into = ("xchm-slot", slot), pixels[slot, :, *destination]
+                    composite = partial(self._composite, period, slot, part, into)
+                    tasks[key] = Task(key, composite, self._blocks(period, slot, place))
                 needed = {key for task in tasks.values() for key in task.dependencies}
                 graph = dict(self._graph.cull(needed)) | tasks
                 dask.threaded.get(graph, list(tasks), pool=pool, callbacks=())
@@ -83,27 +82,15 @@ class DaskTileReader:
 
         ``own_key`` is the key of this reader in the graph.
         """
-        places, composites = [], []
-        for place, part, destination in self._pieces(window):
+        reader, composites = TaskRef(own_key), []
+        for place, _, _ in self._pieces(window):
             for slot in range(len(self._plan.rankings[period])):
                 key = own_key.replace("source", "slot"), period, slot, *place
                 if key not in graph:
-                    blocks = self._blocks(period, slot, place)
-                    graph[key] = Task(
-                        key,
-                        DaskTileReader._composite,
-                        TaskRef(own_key),
-                        period,
-                        slot,
-                        _WHOLE,
-                        None,
-                        blocks,
-                    )
-                places.append((slot, part, destination))
+                    arguments = period, slot, _WHOLE, None, self._blocks(period, slot, place)
+                    graph[key] = Task(key, DaskTileReader._composite, reader, *arguments)
                 composites.append(TaskRef(key))
-        return Task(
-            None, partial, DaskTileReader._assemble, TaskRef(own_key), places, List(*composites)
-        )
+        return Task(None, partial, DaskTileReader._assemble, reader, List(*composites))
 
     def _pieces(self, window: Window) -> list[tuple[tuple[int, int], Window, Window]]:
         """Give each chunk under the window, with their overlap in the chunk and in the window."""
@@ -133,16 +120,13 @@ class DaskTileReader:
 
         if into is None:
             into = np.zeros((len(self._plan.bands), *blocks[0].shape[1:]), np.int16)
-        return self._plan.fill(period, slot, read, self._radiometry, into)
+        acquisitions = self._plan.rankings[period][slot]
+        return fill_slot(into, self._plan.bands, acquisitions, read, self._radiometry)
 
-    def _assemble(
-        self,
-        places: list[tuple[int, Window, Window]],
-        composites: list[np.ndarray],
-        period: int,
-        window: Window,
-    ) -> np.ndarray:
+    def _assemble(self, composites: list[np.ndarray], period: int, window: Window) -> np.ndarray:
+        """Join the composites of whole chunks, which come chunk by chunk and then slot by slot."""
         pixels = self._plan.allocate(period, window_shape(window))
-        for (slot, part, destination), piece in zip(places, composites, strict=True):
-            pixels[slot, :, *destination] = piece[:, *part]
+        places = product(self._pieces(window), pixels)
+        for ((_, part, destination), filled), composite in zip(places, composites, strict=True):
+            filled[:, *destination] = composite[:, *part]
         return pixels

@@ -122,6 +122,8 @@ class _ArchiveReader:
     archive: Archive
 
     def __call__(self, period: int, window: Window) -> np.ndarray:
+        from xchm.imagery.compositing import fill_slot
+
         pixels = self.plan.allocate(period, window_shape(window))
         inside = np.broadcast_to(self.archive.inside(window), pixels.shape[2:])
         if not inside.any():
@@ -129,12 +131,12 @@ class _ArchiveReader:
         part = tight_window(inside)
         decode = partial(self.archive.decoded, window=shifted(part, window))
 
-        def fill(slot: int) -> None:
-            self.plan.fill(period, slot, decode, None, pixels[slot, :, *part], inside[part])
+        def fill(filled: np.ndarray, acquisitions: list[tuple[int, ...]]) -> None:
+            fill_slot(filled[:, *part], self.plan.bands, acquisitions, decode, None, inside[part])
 
         connections = self.archive.connections
         each = map if connections == 1 else _downloaders(connections, getpid()).map
-        list(each(fill, range(len(pixels))))
+        list(each(fill, pixels, self.plan.rankings[period]))
         return pixels
 
 
@@ -154,6 +156,8 @@ class _ArrayReader:
     depth: int
 
     def __call__(self, period: int, window: Window) -> np.ndarray:
+        from xchm.imagery.compositing import fill_slot
+
         @lru_cache(len(self.arrays))
         def block(band: str, first: int) -> np.ndarray:
             return np.asarray(self.arrays[band][first : first + self.depth, *window])
@@ -163,6 +167,6 @@ class _ArrayReader:
             return block(band, step - place)[place]
 
         pixels = self.plan.allocate(period, window_shape(window))
-        for slot in range(len(pixels)):
-            self.plan.fill(period, slot, read, self.radiometry, pixels[slot])
+        for filled, acquisitions in zip(pixels, self.plan.rankings[period], strict=True):
+            fill_slot(filled, self.plan.bands, acquisitions, read, self.radiometry)
         return pixels

@@ -1,15 +1,13 @@
 """Divide the year into slots. A slot is a range of days, with one observation for each pixel."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from xchm.errors import CubeError
 from xchm.imagery.acquisitions import Acquisition
-from xchm.imagery.radiometry import Radiometry
 
 YEAR = 365
 PERIODS = (None, "year", "all")
@@ -105,19 +103,5 @@ class SlotPlan:
     rankings: list[Ranking]
 
     def allocate(self, period: int, shape: tuple[int, int]) -> np.ndarray:
-        """Make the zeros (slot, band, y, x) that `fill` writes into."""
+        """Make the zeros (slot, band, y, x) that `fill_slot` writes into."""
         return np.zeros((len(self.rankings[period]), len(self.bands), *shape), np.int16)
-
-    def fill(
-        self,
-        period: int,
-        slot: int,
-        read: Callable[[str, int], np.ndarray],
-        radiometry: Radiometry | None,
-        filled: np.ndarray,
-        wanted: Any = True,
-    ) -> np.ndarray:
-        """Fill one slot of one period with `fill_slot`."""
-        from xchm.imagery.compositing import fill_slot
-
-        return fill_slot(filled, self.bands, self.rankings[period][slot], read, radiometry, wanted)
