@@ -7,14 +7,18 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import dask.array as da
 import numpy as np
 import shapely
+import xarray as xr
 from cachetools import LRUCache, cached
+from dask.base import tokenize
 
 from xchm.core.geometry import LONLAT, Area
 from xchm.core.grid import Frame
 from xchm.core.raster_files import SliceableArray
 from xchm.core.windows import STRIP, Window, window_shape
+from xchm.imagery.layer_sources import STAC_PREFIX
 from xchm.imagery.radiometry import Radiometry, mosaic, reflectance
 from xchm.imagery.sentinel2 import BANDS
 from xchm.imagery.slots import SlotPlan
@@ -133,6 +137,13 @@ class ArchiveLayer(SliceableArray):
     def __dask_tokenize__(self) -> tuple[str, str]:
         return self.archive.token, self.name
 
+    def lazy(self, chunks: tuple[int, ...]) -> xr.Variable:
+        """Put the layer on Dask, under a name by which `stac_layer` finds it again."""
+        key = f"{STAC_PREFIX}{self.name}-{tokenize(self.archive.token, chunks)}"
+        values = da.from_array(self, chunks, key, meta=np.empty((0, 0, 0), self.dtype))
+        attrs = {} if self.dtype.kind == "f" else {"nodata": missing_value(self.name)}
+        return xr.Variable(("time", "y", "x"), values, attrs)
+
 
 def _read_steps(archive: Archive, layer: str, box: tuple[slice, slice, slice]) -> np.ndarray:
     steps, window = box[0], box[1:]
@@ -168,9 +179,9 @@ def estimate_download(
                 readers[scene] = np.unique(gaps.nonzero()[0][hit])
                 gaps[gaps] = ~hit
             slots += gaps.sum(1) < before
-    readers = {scene: found for scene, found in readers.items() if len(found)}
     strips = np.array([window[1].stop - 1 for _, window in tiles]) // STRIP
-    return slots, _download_bytes(archive, plan.bands, readers, bounds, strips, shapes)
+    parts = {scene: (bounds[rows], strips[rows]) for scene, rows in readers.items() if len(rows)}
+    return slots, _download_bytes(archive, plan.bands, parts, shapes)
 
 
 def _valid_areas(archive: Archive) -> list[Any]:
@@ -184,17 +195,15 @@ def _valid_areas(archive: Archive) -> list[Any]:
 
 
 def _download_bytes(
-    archive: Archive,
-    bands: Sequence[str],
-    readers: dict[int, np.ndarray],
-    bounds: np.ndarray,
-    strips: np.ndarray,
-    shapes: Sequence[Any],
+    archive: Archive, bands: Sequence[str], parts: dict[int, Any], shapes: Sequence[Any]
 ) -> float:
-    """Add up the blocks that each strip of tiles needs. The fullest scene gives their size."""
-    if not readers:
+    """Add up the blocks that each strip of tiles needs. The fullest scene gives their size.
+
+    ``parts`` has the bounds and the strips of the tiles that read each scene.
+    """
+    if not parts:
         return 0.0
-    fullest = archive.scenes[max(readers, key=lambda scene: shapes[scene].area)]
+    fullest = archive.scenes[max(parts, key=lambda scene: shapes[scene].area)]
     layouts: defaultdict[tuple[float, float], float] = defaultdict(float)
     for band in bands:
         raster = assets.with_raster(archive.access, fullest, band, lambda raster: raster)
@@ -202,11 +211,11 @@ def _download_bytes(
         metres = columns * raster.frame.pixel_width, rows * raster.frame.pixel_height
         layouts[metres] += raster.block_bytes
     total, rasters = 0.0, outlines(archive.scenes, archive.frame.crs)
-    for index, tiles in readers.items():
+    for index, (bounds, strips) in parts.items():
         west, south, east, north = rasters[index].bounds
-        cut = bounds[tiles].clip((west, south) * 2, (east, north) * 2) - (west, north) * 2
+        cut = bounds.clip((west, south) * 2, (east, north) * 2) - (west, north) * 2
         for sides, size in layouts.items():
-            total += size * _count_blocks(cut / (sides * 2), strips[tiles])
+            total += size * _count_blocks(cut / (sides * 2), strips)
     return total
 
 

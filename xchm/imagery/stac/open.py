@@ -3,30 +3,24 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import numpy as np
 import xarray as xr
 
 from xchm.core.display import notice
 from xchm.core.files import public_name
+from xchm.core.geometry import read_area
+from xchm.core.grid import Frame
 from xchm.core.remote import TransferError
 from xchm.core.validation import SIMULATED
-from xchm.errors import CubeError, XchmError, warn
+from xchm.errors import XchmError, warn
 from xchm.imagery.cube import infer_level
-from xchm.imagery.layer_sources import STAC_PREFIX
 from xchm.imagery.prepare import prepared_dataset
 from xchm.imagery.stac import providers
+from xchm.imagery.stac.access import Access
 from xchm.options import OPTIONS
 
-if TYPE_CHECKING:
-    from xchm.imagery.stac.access import Access
-    from xchm.imagery.stac.archive import Archive
-    from xchm.imagery.stac.search import Query
-
-
 _CHUNK = 1024
-_GAPS = " Earth Search's sentinel-2-c1-l2a has gaps in 2016-2019 and 2022; try sentinel-2-l2a."
 
 
 def open_stac(
@@ -110,8 +104,7 @@ def open_stac(
     >>> list(ds), ds.sizes["time"]
     (['B04', 'B08'], 2)
     """
-    from xchm.core.geometry import read_area
-    from xchm.imagery.stac.access import Access
+    from xchm.imagery.stac.archive import ArchiveLayer
     from xchm.imagery.stac.assemble import build_archive, check_extent
     from xchm.imagery.stac.search import Query, read_dates
     from xchm.imagery.stac.selection import list_causes, select, skipped_warning
@@ -131,8 +124,6 @@ def open_stac(
     skip = {skip} if isinstance(skip, str) else set(skip or ())
 
     selection = select(query, source, bands, skip, offset)
-    if not selection.used:
-        raise _nothing_found(query, len(selection.skipped))
     metadata = [scene.metadata for scene in selection.used]
     facts = {
         "processing_level": infer_level(level, metadata, {}, selection.layers),
@@ -144,11 +135,11 @@ def open_stac(
         "skipped_causes": list_causes(selection.skipped),
     }
     archive, acquisitions = build_archive(selection, query, crs, resolution)
-    layers = {name: _lazy_layer(archive, name, sizes) for name in selection.layers}
+    layers = {name: ArchiveLayer(archive, name).lazy(sizes) for name in selection.layers}
     cube = prepared_dataset(layers, acquisitions, archive.frame.grid(), facts)
-    _announce(cube, archive, len(selection.skipped))
-    if warning := skipped_warning(selection.skipped, selection.count, skip):
-        warn(warning)
+    _announce(cube, archive.frame, len(selection.scenes), len(selection.skipped))
+    if selection.unasked:
+        warn(skipped_warning(selection))
     return cube
 
 
@@ -160,9 +151,8 @@ def _chunk_sizes(chunks: Any) -> tuple[int, ...]:
         given = dict(zip("yx", chunks if isinstance(chunks, tuple) else [chunks] * 2, strict=False))
     sizes = {"time": 1, "y": _CHUNK, "x": _CHUNK}
     sizes |= {axis: size for axis, size in given.items() if size is not None}
-    if len(sizes) > 3 or not all(
-        isinstance(n, Integral) and (int(n) > 0 or n == -1) for n in sizes.values()
-    ):
+    are_valid = all(isinstance(n, Integral) and (int(n) > 0 or n == -1) for n in sizes.values())
+    if len(sizes) > 3 or not are_valid:
         raise XchmError(f"chunks= takes a number of pixels, or one for 'y' and 'x'; got {chunks}.")
     return tuple(map(int, sizes.values()))
 
@@ -178,38 +168,10 @@ def _read_ids(ids: Any, access: Access) -> frozenset[str] | None:
     return None if ids is None else frozenset(ids)
 
 
-def _nothing_found(query: Query, skipped: int) -> CubeError:
-    where = f" in {[round(e, 4) for e in query.area.lonlat.bounds]}" if query.area else ""
-    when = f" for {query.dates}" if any(query.dates) else ""
-    besides = f", other than {skipped} skipped" if skipped else ""
-    besides += "" if query.ids is None else f", of the {len(query.ids)} in ids="
-    gaps = _GAPS if query.collection == "sentinel-2-c1-l2a" else ""
-    return CubeError(
-        f"Found no Sentinel-2 items{where}{when}{besides}. Check collection=, datetime= and the "
-        f"area, whose longitudes come first.{gaps}"
-    )
-
-
-def _lazy_layer(archive: Archive, name: str, chunks: tuple[int, ...]) -> xr.Variable:
-    import dask.array as da
-    from dask.base import tokenize
-
-    from xchm.imagery.stac.archive import ArchiveLayer
-    from xchm.imagery.stac.assets import missing_value
-
-    layer = ArchiveLayer(archive, name)
-    key = f"{STAC_PREFIX}{name}-{tokenize(archive.token, chunks)}"
-    meta = np.empty((0, 0, 0), layer.dtype)
-    values = da.from_array(layer, chunks, key, meta=meta)
-    attrs = {} if layer.dtype.kind == "f" else {"nodata": missing_value(name)}
-    return xr.Variable(("time", "y", "x"), values, attrs)
-
-
-def _announce(cube: xr.Dataset, archive: Archive, skipped: int) -> None:
-    days, frame = cube["time"].values.astype("datetime64[D]"), archive.frame
+def _announce(cube: xr.Dataset, frame: Frame, items: int, skipped: int) -> None:
+    days, (rows, columns) = cube["time"].values.astype("datetime64[D]"), frame.shape
     note = f" ({skipped} skipped)" if skipped else ""
     notice(
-        f"Found {len(days)} dates from {days[0]} to {days[-1]} in {len(archive.scenes):,} items"
-        f"{note}. The grid is {frame.shape[0]:,} by "
-        f"{frame.shape[1]:,} px of {frame.pixel_width:g} m in {frame.crs[:40]}."
+        f"Found {len(days)} dates from {days[0]} to {days[-1]} in {items:,} items{note}. "
+        f"The grid is {rows:,} by {columns:,} px of {frame.pixel_width:g} m in {frame.crs[:40]}."
     )

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,8 +20,7 @@ from xchm.imagery.stac.search import Query
 UNREADABLE, AMBIGUOUS = "unreadable", "ambiguous"
 # These shares of the items may be left out. More suggests a fault in the search itself.
 MOST_OF_ONE_CAUSE, MOST_IN_ALL = 0.05, 0.1
-
-type ItemFaults = Mapping[str, ItemFault]  # By the item's id.
+_GAPS = " Earth Search's sentinel-2-c1-l2a has gaps in 2016-2019 and 2022; try sentinel-2-l2a."
 
 
 class Cause(NamedTuple):
@@ -51,20 +50,34 @@ class Selection:
     """The items and layers that a search keeps.
 
     Skipped items stay in ``scenes``, so that they change the rank of no date. Items without a known
-    grid can't stay, but ``count`` includes them. ``offsets`` and ``presumed`` are as in `Archive`,
-    by the items' ids.
+    grid can't stay, but ``count`` includes them. ``skip`` is the user's argument. ``skipped`` is by
+    the items' ids, as are ``offsets`` and ``presumed``, which are otherwise as in `Archive`.
     """
 
     scenes: list[Scene]
     layers: list[str]
     count: int
-    skipped: dict[str, ItemFault]
+    skip: set[str]
+    skipped: dict[str, ItemFault] = field(default_factory=dict)
     offsets: dict[str, int] = field(default_factory=dict)
     presumed: set[str] = field(default_factory=set)
 
     @property
     def used(self) -> list[Scene]:
         return [scene for scene in self.scenes if scene.id not in self.skipped]
+
+    @property
+    def unasked(self) -> dict[str, ItemFault]:
+        """Give the faults that ``skip=`` does not cover."""
+        return {n: f for n, f in self.skipped.items() if not {n, f.cause.keyword} & self.skip}
+
+    def lacks_too_many(self) -> bool:
+        """Say whether more items are left out than is allowed without ``skip=``."""
+        if not self.skipped:
+            return False
+        counts = Counter(fault.cause for fault in self.unasked.values())
+        in_all, of_one_cause = counts.total(), max(counts.values(), default=0)
+        return not may_leave_out(of_one_cause, self.count) or in_all >= MOST_IN_ALL * self.count
 
 
 def select(query: Query, source: Any, bands: Any, skip: set[str], offset: int | None) -> Selection:
@@ -77,16 +90,18 @@ def select(query: Query, source: Any, bands: Any, skip: set[str], offset: int | 
     without_grid = [scene for scene in scenes if not scene.frames]
     scenes = within([scene for scene in scenes if scene.frames], query.area)
     every = scenes + without_grid
-    selection = Selection(scenes, layers, len(every), {})
+    selection = Selection(scenes, layers, len(every), skip)
     for scene in every:
         if scene.id in skip:
             selection.skipped[scene.id] = ItemFault(NAMED)
         elif lacking := [name for name in layers if name not in scene.hrefs]:
             selection.skipped[scene.id] = ItemFault(LACKS_BAND, " ".join(lacking))
-    _check_files(selection, every, faults, query.access, skip)
+    _check_files(selection, every, faults, query.access)
     _infer_offsets(selection, query.access, offset)
-    if selection.skipped and are_too_many(selection.skipped, selection.count, skip):
-        raise too_many_error(selection.skipped, selection.count, skip)
+    if selection.lacks_too_many():
+        raise _too_many_error(selection)
+    if not selection.used:
+        raise _nothing_found(query, len(selection.skipped))
     return selection
 
 
@@ -160,16 +175,12 @@ def choose_layers(scenes: Sequence[Scene], bands: Any) -> list[str]:
 
 
 def _check_files(
-    selection: Selection,
-    scenes: list[Scene],
-    faults: dict[str, AssetError],
-    access: Access,
-    skip: set[str],
+    selection: Selection, scenes: list[Scene], faults: dict[str, AssetError], access: Access
 ) -> None:
     """Skip the items with bad files. ``faults`` are the errors from reading the items' grids."""
-    skipped, count = selection.skipped, selection.count
+    skipped = selection.skipped
     scenes = [scene for scene in scenes if scene.id not in skipped]
-    if UNREADABLE in skip:
+    if UNREADABLE in selection.skip:
         faults = screening.unreadable(scenes, access)
         if faults and len(faults) == len(scenes):
             raise next(iter(faults.values()))
@@ -177,8 +188,7 @@ def _check_files(
         return
     # In a search too small to spare an item, the answers could only bring an error forward.
     remote = any(is_remote(href) for scene in scenes for href in scene.hrefs.values())
-    refusing = bool(skipped) and are_too_many(skipped, count, skip)
-    worth_asking = not remote or refusing or may_leave_out(1, count)
+    worth_asking = not remote or selection.lacks_too_many() or may_leave_out(1, selection.count)
     suspects = [scene for scene in scenes if worth_asking or scene.id in faults]
     gone = screening.gone_files(suspects, access)
     for scene in suspects:
@@ -215,17 +225,13 @@ def may_leave_out(count: int, items: int) -> bool:
     return count <= (math.ceil(round(share, 6)) if share >= 1 else 0)
 
 
-def are_too_many(skipped: ItemFaults, items: int, skip: Collection[str]) -> bool:
-    """Say whether more items are left out than is allowed without ``skip=``."""
-    counts = [len(names) for names in _by_cause(_unasked(skipped, skip)).values()]
-    return not may_leave_out(max(counts, default=0), items) or sum(counts) >= MOST_IN_ALL * items
-
-
-def too_many_error(skipped: ItemFaults, items: int, skip: Collection[str]) -> CubeError:
+def _too_many_error(selection: Selection) -> CubeError:
     """Make the error that names every cause, with all the fixes."""
-    unasked = _unasked(skipped, skip)
+    unasked, items = selection.unasked, selection.count
     causes = _by_cause(unasked)
-    keywords = sorted({cause.keyword for cause in causes} | {UNREADABLE, AMBIGUOUS} & set(skip))
+    keywords = sorted(
+        {cause.keyword for cause in causes} | {UNREADABLE, AMBIGUOUS} & selection.skip
+    )
     lines = [
         f"{len(unasked)} of {items} items can't be used. That is too many to leave out unasked: "
         f"the limit is {MOST_OF_ONE_CAUSE:.0%} for one cause, and under {MOST_IN_ALL:.0%} in all."
@@ -237,19 +243,29 @@ def too_many_error(skipped: ItemFaults, items: int, skip: Collection[str]) -> Cu
     return (AssetError if FILE_GONE in causes else CubeError)("\n".join(lines))
 
 
-def skipped_warning(skipped: ItemFaults, items: int, skip: Collection[str]) -> str:
-    """Say what was left out without being asked for. The text is empty if nothing was."""
-    unasked = _unasked(skipped, skip)
+def _nothing_found(query: Query, skipped: int) -> CubeError:
+    where = f" in {[round(e, 4) for e in query.area.lonlat.bounds]}" if query.area else ""
+    when = f" for {query.dates}" if any(query.dates) else ""
+    besides = f", other than {skipped} skipped" if skipped else ""
+    besides += "" if query.ids is None else f", of the {len(query.ids)} in ids="
+    gaps = _GAPS if query.collection == "sentinel-2-c1-l2a" else ""
+    return CubeError(
+        f"Found no Sentinel-2 items{where}{when}{besides}. Check collection=, datetime= and the "
+        f"area, whose longitudes come first.{gaps}"
+    )
+
+
+def skipped_warning(selection: Selection) -> str:
+    """Say what was left out without being asked for."""
+    unasked, items = selection.unasked, selection.count
     causes = "; ".join(_describe(*pair, items, 3) for pair in _by_cause(unasked).items())
-    if not causes:
-        return ""
     return (
         f"{len(unasked)} of {items} items are left out, and the next best pass fills their place "
         f"({causes}). The attribute skipped_causes lists them all."
     )
 
 
-def list_causes(skipped: ItemFaults) -> str:
+def list_causes(skipped: Mapping[str, ItemFault]) -> str:
     """List every item under its cause, for the attribute ``skipped_causes``."""
     return "; ".join(
         f"{cause.text}: {', '.join(f'{n} ({d})' if d else n for n, d in group.items())}"
@@ -266,16 +282,7 @@ def _describe(cause: Cause, group: dict[str, str], items: int, most: int) -> str
     return f"in {share}, {cause.text}: {list_some(names, most)}"
 
 
-def _unasked(skipped: ItemFaults, skip: Collection[str]) -> ItemFaults:
-    """Keep the faults that ``skip=`` does not cover."""
-    return {
-        name: fault
-        for name, fault in skipped.items()
-        if name not in skip and fault.cause.keyword not in skip
-    }
-
-
-def _by_cause(skipped: ItemFaults) -> dict[Cause, dict[str, str]]:
+def _by_cause(skipped: Mapping[str, ItemFault]) -> dict[Cause, dict[str, str]]:
     """Give each cause's items, with their details."""
     groups: dict[Cause, dict[str, str]] = defaultdict(dict)
     for name, (cause, detail) in sorted(skipped.items()):
