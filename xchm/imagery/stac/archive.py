@@ -26,7 +26,7 @@ from xchm.imagery.stac import assets
 from xchm.imagery.stac.access import Access
 from xchm.imagery.stac.assets import Convert, layer_dtype, missing_value
 from xchm.imagery.stac.items import Scene, outlines
-from xchm.imagery.stac.screening import shows_dark_pixels
+from xchm.imagery.stac.selection import shows_dark_pixels
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,25 +1,40 @@
-"""Select the items and layers of a cube, and explain why any item is left out."""
+"""Select the items and layers of a cube, and explain why any item is left out.
+
+The files are checked for what the items do not say: their grid, their condition and their offset.
+"""
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from threading import Condition
 from typing import Any, NamedTuple
 
+import numpy as np
 import shapely
+from cachetools import LRUCache, cached
 
+from xchm.core.display import progress_bar
 from xchm.core.geometry import LONLAT, Area, unwrap
+from xchm.core.parallel import waiting_pool
+from xchm.core.remote import TransferError
+from xchm.core.windows import Window, shifted, window_shape
 from xchm.errors import AssetError, CubeError, list_some, warn
 from xchm.imagery.acquisitions import OFFSET
+from xchm.imagery.radiometry import Radiometry, dark_bands, sample_windows, unproven_steps
 from xchm.imagery.sentinel2 import BANDS, CLOUD_LAYERS, standard_name
-from xchm.imagery.stac import screening
 from xchm.imagery.stac.access import Access, is_remote
+from xchm.imagery.stac.assets import OutageError, read_numbers, with_raster
 from xchm.imagery.stac.items import Scene, outlines, read_scene
+from xchm.imagery.stac.providers import connection_limit
 from xchm.imagery.stac.search import Query
 
 UNREADABLE, AMBIGUOUS = "unreadable", "ambiguous"
 # These shares of the items may be left out. More suggests a fault in the search itself.
 MOST_OF_ONE_CAUSE, MOST_IN_ALL = 0.05, 0.1
+_CHECKING_CONNECTIONS = 64  # Each answer is one byte, so the time goes into waiting.
+_MOST_UNANSWERED = 3
 _GAPS = " Earth Search's sentinel-2-c1-l2a has gaps in 2016-2019 and 2022; try sentinel-2-l2a."
 
 
@@ -86,7 +101,7 @@ def select(query: Query, source: Any, bands: Any, skip: set[str], offset: int | 
         raise CubeError(f"offset= is the digital number to subtract, 0 or {OFFSET}; got {offset}.")
     scenes = _search(query, source)
     layers = choose_layers([scene for scene in scenes if scene.id not in skip], bands)
-    scenes, faults = screening.with_frames([scene.only(layers) for scene in scenes], query.access)
+    scenes, faults = with_frames([scene.only(layers) for scene in scenes], query.access)
     without_grid = [scene for scene in scenes if not scene.frames]
     scenes = within([scene for scene in scenes if scene.frames], query.area)
     every = scenes + without_grid
@@ -131,6 +146,30 @@ def touches_footprint(scene: Scene, area: Area | None) -> bool:
         footprint = unwrap(footprint, area.centre[0])
     shapely.prepare(area.lonlat)
     return area.lonlat.intersects(footprint)
+
+
+def with_frames(
+    scenes: Sequence[Scene], access: Access
+) -> tuple[list[Scene], dict[str, AssetError]]:
+    """Read the grid from the files of items that don't state it. Also give the errors, by id."""
+    faults = {}
+
+    def complete(scene: Scene) -> Scene:
+        if scene.frames:
+            return scene
+        frames = {}
+        for layer in scene.hrefs:
+            try:
+                frames[layer] = with_raster(access, scene, layer, lambda raster: raster.frame)
+            except OutageError:
+                raise
+            except AssetError as error:
+                faults[scene.id] = error
+        return replace(scene, frames=frames)
+
+    if all(scene.frames for scene in scenes):
+        return list(scenes), {}
+    return _map_in_threads(complete, scenes, scenes), faults
 
 
 def within(scenes: Sequence[Scene], area: Area | None) -> list[Scene]:
@@ -181,7 +220,7 @@ def _check_files(
     skipped = selection.skipped
     scenes = [scene for scene in scenes if scene.id not in skipped]
     if UNREADABLE in selection.skip:
-        faults = screening.unreadable(scenes, access)
+        faults = unreadable(scenes, access)
         if faults and len(faults) == len(scenes):
             raise next(iter(faults.values()))
         skipped |= dict.fromkeys(faults, ItemFault(FILE_BAD))
@@ -190,12 +229,55 @@ def _check_files(
     remote = any(is_remote(href) for scene in scenes for href in scene.hrefs.values())
     worth_asking = not remote or selection.lacks_too_many() or may_leave_out(1, selection.count)
     suspects = [scene for scene in scenes if worth_asking or scene.id in faults]
-    gone = screening.gone_files(suspects, access)
-    for scene in suspects:
-        if scene.id in gone:
-            skipped[scene.id] = ItemFault(FILE_GONE, " ".join(gone[scene.id]))
+    for scene, gone in zip(suspects, gone_files(suspects, access), strict=True):
+        if gone:
+            skipped[scene.id] = ItemFault(FILE_GONE, " ".join(gone))
         elif scene.id in faults:
             raise faults[scene.id]
+
+
+def gone_files(scenes: Sequence[Scene], access: Access) -> list[list[str]]:
+    """Give each scene's layers whose file does not exist.
+
+    An item that gives no clear answer stays in: reading it will try again, perhaps on a worker
+    that can reach it. After a few such items the check ends, so that an outage costs one wait.
+    """
+    unanswered: list[TransferError] = []
+
+    def check(scene: Scene) -> list[str]:
+        try:
+            return access.gone(scene.hrefs) if len(unanswered) < _MOST_UNANSWERED else []
+        except TransferError as error:
+            unanswered.append(error)
+            return []
+
+    remote = any(is_remote(href) for scene in scenes for href in scene.hrefs.values())
+    with waiting_pool("check", _CHECKING_CONNECTIONS if remote else 1, wait=False) as pool:
+        answers = pool.map(check, scenes)
+        found = list(progress_bar("Checking files", answers, total=len(scenes), delay=2))
+    if unanswered:
+        warn(
+            f"Some of the items' files could not be checked ({unanswered[0]}). Those items stay "
+            "in the cube, and reading one will fail if the fault lasts."
+        )
+    return found
+
+
+def unreadable(scenes: Sequence[Scene], access: Access) -> dict[str, AssetError]:
+    """Find the items with a file that is absent, refused, cut short or no raster."""
+
+    def fault(scene: Scene) -> AssetError | None:
+        try:
+            for layer in scene.hrefs:
+                with_raster(access, scene, layer, bool)
+        except OutageError:
+            raise
+        except AssetError as error:
+            return error
+        return None
+
+    faults = zip(scenes, _map_in_threads(fault, scenes, scenes), strict=True)
+    return {scene.id: error for scene, error in faults if error}
 
 
 def _infer_offsets(selection: Selection, access: Access, stated: int | None) -> None:
@@ -211,12 +293,60 @@ def _infer_offsets(selection: Selection, access: Access, stated: int | None) -> 
         if offset is None and stated != 0 and scene.id not in selection.skipped:
             unknown.append(step)
     if unknown:
-        for step in screening.ambiguous(selection.scenes, unknown, access):
+        for step in ambiguous(selection.scenes, unknown, access):
             name = selection.scenes[step].id
             if stated:
                 selection.offsets[name] = stated
             else:
                 selection.skipped[name] = ItemFault(NO_OFFSET)
+
+
+@cached(LRUCache(4096), key=lambda scene, access: (access.nonce, scene.id), condition=Condition())
+def shows_dark_pixels(scene: Scene, access: Access) -> bool:
+    """Say whether the item's pixels rule the offset out. Each process looks once."""
+    return not ambiguous([scene], [0], access)
+
+
+def ambiguous(scenes: Sequence[Scene], steps: list[int], access: Access) -> list[int]:
+    """Give those of ``steps`` whose pixels don't rule the offset out, anywhere in the item."""
+
+    def sample(turn: int, step: int) -> tuple[int, dict[str, np.ndarray]]:
+        scene = scenes[step]
+        layers = dark_bands([name for name in BANDS if name in scene.hrefs])
+        if "SCL" in scene.hrefs:
+            layers.append("SCL")
+        return step, {
+            layer: read_numbers(access, scene, layer, scene.frame, window)
+            for window in _sample_windows_of(scene)[turn : turn + 1]
+            for layer in layers
+        }
+
+    def samples(turn: int, wanted: list[int]) -> list[Any]:
+        return _map_in_threads(partial(sample, turn), wanted, scenes)
+
+    rounds, zeros = [partial(samples, turn) for turn in range(9)], np.zeros(len(scenes))
+    times, metadata = np.array([s.time for s in scenes]), [[s.metadata] for s in scenes]
+    return unproven_steps(rounds, Radiometry(1, zeros, zeros, {}), steps, times, metadata)
+
+
+def _sample_windows_of(scene: Scene) -> list[Window]:
+    """Give windows within the footprint's bounds. A swath may cover only a corner of the file."""
+    frame = scene.frame
+    shape = shapely.box(*frame.bounds)
+    if scene.footprint is not None:
+        shape = shape.intersection(Area(scene.footprint, LONLAT, False).to(frame.crs)) or shape
+    top, bottom, left, right = frame.extent(shape.bounds)
+    whole = slice(top, bottom), slice(left, right)
+    return [shifted(part, whole) for part in sample_windows(window_shape(whole))]
+
+
+def _map_in_threads(
+    action: Callable[[Any], Any], inputs: Iterable[Any], scenes: Sequence[Scene]
+) -> list[Any]:
+    """Apply ``action`` with as many threads as the scenes' providers allow."""
+    limit = min((connection_limit(h) for s in scenes for h in s.hrefs.values()), default=1)
+    with waiting_pool("screen", limit) as pool:
+        return list(pool.map(action, inputs))
 
 
 def may_leave_out(count: int, items: int) -> bool:
