@@ -152,9 +152,8 @@ def metadata_from_items(band: xr.DataArray, items: Any) -> list[list[ItemMetadat
             # A loader that groups by solar day stamps a step with its first item's time.
             for step in np.flatnonzero((gaps == gaps.min()) & (gaps < np.timedelta64(12, "h"))):
                 metadata[step].append(meta)
-    if missing := [
-        str(time)[:19] for time, found in zip(times, metadata, strict=True) if not found
-    ]:
+    missing = [str(time)[:19] for time, found in zip(times, metadata, strict=True) if not found]
+    if missing:
         raise CubeError(
             f"items= has no item for {len(missing)} of the cube's {len(times)} time steps, such "
             f"as {missing[0]}. Pass the items that the cube was loaded from."

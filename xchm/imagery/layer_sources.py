@@ -84,7 +84,6 @@ def _zarr_token(array: Any) -> str:
         return tokenize(str([(name, facts.st_size, facts.st_mtime_ns) for name, facts in found]))
     if hasattr(store, "fs") and "http" not in str(store.fs.protocol):  # The web has no listings.
         listed = internals.list_zarr_files(array)
-        return tokenize(
-            str([[listed[name].get(k) for k in _FILE_DETAILS] for name in sorted(listed)])
-        )
+        details = [[listed[name].get(key) for key in _FILE_DETAILS] for name in sorted(listed)]
+        return tokenize(str(details))
     return ""

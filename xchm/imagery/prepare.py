@@ -94,43 +94,36 @@ def prepared_dataset(
 
 
 def _prepared_layer(cube: Cube, name: str) -> xr.Variable:
+    """Mosaic the time steps of each acquisition. A layer on Dask stays lazy."""
     layer = cube.layers[name]
     groups = [list(found.steps) for found in cube.acquisitions]
     already_merged = groups == [[i] for i in range(len(layer))]
     if already_merged and stac_layer(layer) and not cube.radiometry.offset.any():
         return layer
-    return xr.Variable(layer.dims, _mosaic_layer(cube, name, groups), layer.attrs)
-
-
-def _mosaic_layer(cube: Cube, name: str, groups: list[list[int]]) -> Any:
-    """Mosaic each group of time steps. A layer on Dask stays lazy."""
     if name in BANDS:
         merge = partial(cube.radiometry.mosaic_band, name)
-        layers, dtype = [cube.layers[name]], np.dtype(np.float32)
+        layers, dtype = [layer], np.dtype(np.float32)
     else:
         merge = partial(cube.radiometry.mosaic_clouds, cube.bands[0])
-        layers, dtype = [cube.layers[name], cube.layers[cube.bands[0]]], cube.layers[name].dtype
-    if layers[0].chunks is None:
+        layers, dtype = [layer, cube.layers[cube.bands[0]]], layer.dtype
+    if layer.chunks is None:
         result = np.empty((len(groups), *cube.grid.shape), dtype)
         for i, steps in enumerate(groups):
-            result[i] = merge(steps, *(layer[steps].values for layer in layers))
-        return result
+            result[i] = merge(steps, *(source[steps].values for source in layers))
+        return xr.Variable(layer.dims, result, layer.attrs)
 
     import dask.array as da
     from dask.base import tokenize
 
     order, sizes = np.concatenate(groups), tuple(map(len, groups))
-    arrays = [layer.data[order].rechunk({0: sizes}, method="tasks") for layer in layers]
+    arrays = [source.data[order].rechunk({0: sizes}, method="tasks") for source in layers]
     # The name enters a map's identity. By default it would depend on the names in our code.
     facts = name, cube.bands[0], cube.radiometry.as_plain_data(), groups
-    token = tokenize(*facts, [array.name for array in arrays])
-    return da.map_blocks(
-        partial(_merge_block, merge, groups),
-        *arrays,
-        chunks=((1,) * len(groups), *arrays[0].chunks[1:]),
-        meta=np.empty((0, 0, 0), dtype),
-        name=f"xchm-prepare-{token}",
-    )
+    key = f"xchm-prepare-{tokenize(*facts, [array.name for array in arrays])}"
+    chunks, meta = ((1,) * len(groups), *arrays[0].chunks[1:]), np.empty((0, 0, 0), dtype)
+    merge_block = partial(_merge_block, merge, groups)
+    lazy = da.map_blocks(merge_block, *arrays, chunks=chunks, meta=meta, name=key)
+    return xr.Variable(layer.dims, lazy, layer.attrs)
 
 
 def _merge_block(

@@ -29,8 +29,9 @@ _CLOUD_OR_SNOW = (8, 9, 10, 11)
 
 Layers = Mapping[str, xr.Variable]
 StepMetadata = Sequence[Sequence[ItemMetadata]]
+Sample = Mapping[str, np.ndarray]  # One window of a few layers, at one time step.
 # Reads one window at each of the given time steps.
-Sampler = Callable[[list[int]], Iterable[tuple[int, Mapping[str, np.ndarray]]]]
+Sampler = Callable[[list[int]], Iterable[tuple[int, Sample]]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -317,9 +318,7 @@ def unproven_steps(
     return unproven
 
 
-def _share_under(
-    limit: float, sample: Mapping[str, np.ndarray], radiometry: Radiometry, step: int
-) -> float:
+def _share_under(limit: float, sample: Sample, radiometry: Radiometry, step: int) -> float:
     """Give the largest share of any band's pixels under ``limit``, or NaN if none is valid."""
     shares = []
     for band in sample.keys() & BANDS.keys():
@@ -346,12 +345,10 @@ def sample_windows(shape: tuple[int, ...]) -> list[Window]:
     return [(rows, columns) for rows in along(shape[-2]) for columns in along(shape[-1])]
 
 
-def read_sample(
-    layers: Mapping[str, xr.Variable], steps: Sequence[int], window: Window
-) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
+def read_sample(layers: Layers, steps: list[int], window: Window) -> Iterator[tuple[int, Sample]]:
     """Read the window at each step. Batches start small, as callers often stop at the first."""
     start, count = 0, 2
-    while batch := list(steps[start : start + count]):
+    while batch := steps[start : start + count]:
         cut = {name: layer[:, *window][batch] for name, layer in layers.items()}
         loaded = xr.Dataset(cut).compute()
         for i, step in enumerate(batch):

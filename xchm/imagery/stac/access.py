@@ -13,6 +13,7 @@ import tempfile
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from pathlib import Path
@@ -256,11 +257,9 @@ class DiskCache:
             while places and next(iter(places.values()))[0] < self._end - self._capacity:
                 places.popitem(last=False)
             self._file.seek(start % self._capacity)
-            try:
+            with suppress(OSError):  # A full disk only costs another download.
                 if self._file.write(content) == length:
                     places[key] = start, length
-            except OSError:  # A full disk only costs another download.
-                return
 
 
 @cache

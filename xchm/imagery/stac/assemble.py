@@ -81,9 +81,8 @@ def choose_frame(scenes: Sequence[Scene], area: Area | None, crs: Any, resolutio
     """Choose the cube's grid: the items' own, unless the user gives a CRS or a resolution."""
     frames = [scene.frame for scene in scenes]
     name = _items_crs(scenes, area) if crs is None else _stated_crs(crs)
-    size = _pixel_size(
-        min(frame.pixel_width for frame in frames) if resolution is None else resolution
-    )
+    finest = min(frame.pixel_width for frame in frames)
+    size = _pixel_size(finest if resolution is None else resolution)
     shape = area.to(name) if area else shapely.GeometryCollection(outlines(scenes, name))
     _check_stretch(name, shape.bounds)
     # Pixel edges fall where most items have theirs, so that those need no resampling.

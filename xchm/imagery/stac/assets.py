@@ -172,9 +172,8 @@ def _warp(read: Read, source: Frame, target: Frame, window: Window, fill: float)
     values = np.ascontiguousarray(read((under[0], under[1])))
     warped = np.full(shape, fill, values.dtype)
     corner = under[0].start, under[1].start
-    _compiled_gather()(
-        values, corner, rows, columns, *(s.start % _CONTROL_STEP for s in window), warped
-    )
+    top, left = (span.start % _CONTROL_STEP for span in window)
+    _compiled_gather()(values, corner, rows, columns, top, left, warped)
     return warped
 
 

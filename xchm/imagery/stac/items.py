@@ -9,7 +9,7 @@ import numpy as np
 import shapely
 from pyproj.exceptions import ProjError
 
-from xchm.core.geometry import Area
+from xchm.core.geometry import LONLAT, Area
 from xchm.core.grid import Frame, transformer
 from xchm.errors import CubeError
 from xchm.imagery.acquisitions import ItemMetadata, read_item
@@ -58,17 +58,11 @@ def read_scene(item: Mapping[str, Any], base: str | None) -> Scene:
     try:
         properties, assets = item["properties"], _finest(item["assets"])
         hrefs = {n: mend_href(resolve(a["href"], base), metadata.level) for n, a in assets.items()}
-        frames = {name: _frame(properties, asset) for name, asset in assets.items()}
-        nodata = {name: _nodata(asset) for name, asset in assets.items()}
-        return Scene(
-            time,
-            metadata,
-            hrefs,
-            {name: frame for name, frame in frames.items() if frame},
-            {name: value for name, value in nodata.items() if value},
-            _footprint(item.get("geometry")),
-            _crs(properties, next(iter(assets.values()), {})),
-        )
+        frames = {n: frame for n, asset in assets.items() if (frame := _frame(properties, asset))}
+        nodata = {n: value for n, asset in assets.items() if (value := _nodata(asset))}
+        footprint = _footprint(item.get("geometry"))
+        crs = _crs(properties, next(iter(assets.values()), {}))
+        return Scene(time, metadata, hrefs, frames, nodata, footprint, crs)
     except CubeError:
         raise
     except (AttributeError, LookupError, TypeError, ValueError, shapely.errors.ShapelyError) as e:
@@ -109,15 +103,12 @@ def _parse_frame(crs: str, transform: Sequence[float], shape: Sequence[int]) -> 
     if not (np.isfinite(west + north + width + height) and min(width, -height, rows, columns) > 0):
         return None
     frame = Frame(crs.upper(), west, north, width, -height, (rows, columns))
-    return frame if _is_on_earth(frame) else None
-
-
-def _is_on_earth(frame: Frame) -> bool:
     try:
-        corners = transformer(frame.crs, "EPSG:4326").transform(*np.reshape(frame.bounds, (2, 2)).T)
+        corners = transformer(frame.crs, LONLAT).transform(*np.reshape(frame.bounds, (2, 2)).T)
     except ProjError:
-        return False
-    return bool(np.isfinite(corners).all() and np.abs(frame.bounds).max() < _FARTHEST)
+        return None
+    is_on_earth = np.isfinite(corners).all() and np.abs(frame.bounds).max() < _FARTHEST
+    return frame if is_on_earth else None
 
 
 def _nodata(asset: Mapping[str, Any]) -> float:

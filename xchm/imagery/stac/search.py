@@ -46,7 +46,7 @@ class Query:
     def items(self, source: Any) -> Iterator[Found]:
         """Give each item of the source once, with the address that its own links start from."""
         seen = set()
-        for item, base in self._expand(source, None):
+        for item, base in self._expand(source):
             key = str(item.get("collection") or ""), str(item.get("id"))
             listed = self.ids is None or key[1] in self.ids
             collected = not self.collection or key[0] in (self.collection, "")
@@ -55,25 +55,25 @@ class Query:
                 _check_count(len(seen))
                 yield item, base
 
-    def _expand(self, source: Any, base: str | None) -> Iterator[Found]:
+    def _expand(self, source: Any) -> Iterator[Found]:
         """Give the items of any kind of source that `open_stac` takes."""
         if isinstance(source, str | os.PathLike):
             yield from self._from_href(resolve(user_path(source), None))
         elif isinstance(source, Mapping):
-            yield from self._from_content(source, base)
+            yield from self._from_content(source, None)
         elif hasattr(source, "url_with_parameters"):  # pystac-client's search
-            yield from self._expand(source.items_as_dicts(), None)
+            yield from self._expand(source.items_as_dicts())
         elif isinstance(source, Client) and source.get_search_link():
             yield from self._search(source)
         elif isinstance(source, CollectionClient) and source.get_root().get_search_link():
             yield from self._search(source.get_root(), source.id)
         elif hasattr(source, "get_items"):
-            yield from self._expand(source.get_items(recursive=True), None)
+            yield from self._expand(source.get_items(recursive=True))
         elif hasattr(source, "assets"):
             yield source.to_dict(transform_hrefs=False), source.get_self_href()
         elif isinstance(source, Iterable) and not isinstance(source, bytes):
             for part in source:
-                yield from self._expand(part, base)
+                yield from self._expand(part)
         else:
             raise XchmError(
                 f"open_stac takes one of {list(PROVIDERS)}, the URL or path of an API or a "
@@ -134,7 +134,11 @@ class Query:
     def _search(self, api: str | Client, collection: str | None = None) -> Iterator[Found]:
         name = api if isinstance(api, str) else api.self_href
         try:
-            client = _connect(api, self.access)
+            if isinstance(api, Client):
+                client = api  # A user's own client keeps its headers and signing.
+            else:
+                client = Client.open(api, stac_io=_RetryingIO(self.access))
+                client.add_conforms_to("ITEM_SEARCH")  # It has the link, whatever it declares.
             collection = collection or self.collection or _sentinel_collection(client)
             methods = {link.extra_fields.get("method") for link in client.get_links("search")}
             for box in self.area.boxes() if self.area else [None]:
@@ -237,15 +241,6 @@ def _check_count(count: int) -> None:
             f"The search finds over {MOST_ITEMS:,} items. Narrow bbox= or datetime=, and map the "
             "parts one by one."
         )
-
-
-def _connect(api: str | Client, access: Access) -> Client:
-    """Open an API. A user's own client is used as it is, to keep its headers and signing."""
-    if isinstance(api, Client):
-        return api
-    client = Client.open(api, stac_io=_RetryingIO(access))
-    client.add_conforms_to("ITEM_SEARCH")  # It has the link, whatever it declares.
-    return client
 
 
 def _sentinel_collection(client: Client) -> str | None:
