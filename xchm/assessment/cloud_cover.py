@@ -13,7 +13,7 @@ import xarray as xr
 from xchm.errors import CubeError
 from xchm.imagery.cube import Cube, inspect_cube
 from xchm.imagery.prepare import prepare_cube
-from xchm.imagery.slots import rank_acquisitions, split_periods
+from xchm.imagery.slots import Ranking, rank_acquisitions, split_periods
 from xchm.mapping.predict import check_match
 from xchm.model.model import Model, find_model
 
@@ -78,13 +78,9 @@ def cloud_cover(
     layers = {}
     period = period or (None if spec else "all")
     for year, acquisitions in split_periods(cube.acquisitions, period).items():
-        if spec:
-            slots = rank_acquisitions(acquisitions, spec.slots)
-        else:
-            slots = [[found.steps] for found in acquisitions]
-        layers[year] = _mean_over_slots(
-            percent, seen, [[step for (step,) in slot] for slot in slots]
-        )
+        one_each = [[found.steps] for found in acquisitions]
+        slots = rank_acquisitions(acquisitions, spec.slots) if spec else one_each
+        layers[year] = _mean_over_slots(percent, seen, slots)
     result = layers.get(None)
     if result is None:
         result = xr.concat(list(layers.values()), "year").assign_coords(year=list(layers))
@@ -105,14 +101,12 @@ def _on_dask(cube: Cube, band: str) -> Cube:
     return replace(cube, layers=layers)
 
 
-def _mean_over_slots(
-    percent: xr.DataArray, seen: xr.DataArray, slots: list[list[int]]
-) -> xr.DataArray:
+def _mean_over_slots(percent: xr.DataArray, seen: xr.DataArray, slots: Ranking) -> xr.DataArray:
     """Average over the slots. Each slot takes its first acquisition that saw the pixel."""
     total = count = xr.zeros_like(percent.isel(time=0, drop=True).reset_coords(drop=True))
-    for steps in filter(None, slots):
+    for acquisitions in filter(None, slots):
         chosen: Any = np.nan
-        for step in reversed(steps):
+        for (step,) in reversed(acquisitions):
             chosen = percent.variable[step].where(seen.variable[step], chosen)
         total, count = total + chosen.fillna(0), count + chosen.notnull()
     return (total / count.where(count > 0)).astype(np.float32)
@@ -136,10 +130,8 @@ def _cloud_percent(cube: xr.Dataset, level: str, resolution: float) -> xr.DataAr
     }
     bands = [cube[band].variable.isel(middles) for band in _DETECTOR_BANDS]
     detect = partial(xr.apply_ufunc, _detect, dask="parallelized", output_dtypes=[np.float32])
-    enlarged = detect(*bands).isel(
-        {axis: np.arange(size) // stride for axis, size in sizes.items()}
-    )
-    return cube[_DETECTOR_BANDS[0]].copy(data=enlarged.data)
+    enlarge = {axis: np.arange(size) // stride for axis, size in sizes.items()}
+    return cube[_DETECTOR_BANDS[0]].copy(data=detect(*bands).isel(enlarge).data)
 
 
 def _detect(*bands: np.ndarray) -> np.ndarray:

@@ -24,6 +24,8 @@ from xchm.uncertainty.binning import BinnedSums, Binning, add_values, fine_bins
 from xchm.uncertainty.metrics import sum_terms
 
 RasterLike = xr.DataArray | xr.Dataset | str | os.PathLike[str]
+type BinVariables = Mapping[str, BinVariable]
+type SumsByName = dict[str, BinnedSums]
 
 PAIRS = "pairs"
 _PAIR_BINS = 200
@@ -96,17 +98,14 @@ class Comparison:
         return rows, columns
 
     def binned_sums(
-        self,
-        variables: Mapping[str, BinVariable],
-        pairs: bool = False,
-        optional: Collection[str] = (),
-    ) -> dict[str, BinnedSums]:
+        self, variables: BinVariables, pairs: bool = False, optional: Collection[str] = ()
+    ) -> SumsByName:
         """Sum the errors in the bins of each variable.
 
         ``pairs`` adds a histogram of labels against estimates, under the name `PAIRS`. A variable
         with no pixel in its bins is an error. If it is ``optional``, it is left out instead.
         """
-        totals: dict[str, BinnedSums] = {}
+        totals: SumsByName = {}
         work = partial(self._sum_window, variables, pairs)
         for found in map_windows(work, self.validated.windows, "Scoring"):
             for name, sums in found.items():
@@ -126,18 +125,15 @@ class Comparison:
                 )
         return {name: found for name, found in totals.items() if not found.sums.empty}
 
-    def _sum_window(
-        self, variables: Mapping[str, BinVariable], pairs: bool, window: Window
-    ) -> dict[str, BinnedSums]:
+    def _sum_window(self, variables: BinVariables, pairs: bool, window: Window) -> SumsByName:
         validated, labels = self.validated, self.read_labels(window)
         if not np.isfinite(labels).any():
             return {}
         tight = tight_window(np.isfinite(labels))
         labels, window = labels[tight], shifted(tight, window)
         layers = {n: v.source for n, v in variables.items() if isinstance(v.source, xr.Variable)}
-        estimate, variance, flag, *others = read_window(
-            [*validated.layers, *layers.values()], window
-        )
+        wanted = [*validated.layers, *layers.values()]
+        estimate, variance, flag, *others = read_window(wanted, window)
         estimate, flag = validated.check(estimate, variance), flag_share(flag)
         known = np.isfinite(labels) & np.isfinite(estimate) & (variance > 0)
         if not known.any():
@@ -145,14 +141,13 @@ class Comparison:
         if self._is_outside_original(shifted(tight_window(known), window)):
             self._merged_windows.append(window)
         pixels = np.array([part[known] for part in (estimate, variance, labels, flag)], np.float32)
-        values = {
-            name: without_nodata(layer[known]) for name, layer in zip(layers, others, strict=True)
-        }
-        indices = {}
+        on_grid, values, indices = dict(zip(layers, others, strict=True)), {}, {}
         for name, variable in variables.items():
-            if isinstance(variable.source, Labels):
+            if isinstance(variable.source, xr.Variable):
+                values[name] = without_nodata(on_grid[name][known])
+            elif isinstance(variable.source, Labels):
                 values[name] = variable.source.read(window)[known]
-            elif not isinstance(variable.source, xr.Variable):
+            else:
                 values[name] = variable.source(*pixels[:3])
             values[name] = variable.binning.wrapped(values[name])
             indices[name] = variable.binning.assign(values[name])

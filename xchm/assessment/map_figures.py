@@ -39,9 +39,8 @@ def draw_map(figure: Figure, validated: ValidatedMap, comparison: Comparison | N
         layers.append(data["significant"].variable)
 
     def source(window: Window) -> list[np.ndarray]:
-        return read_window(layers, window) + (
-            [comparison.read_labels(window)] if comparison else []
-        )
+        parts = read_window(layers, window)
+        return [*parts, comparison.read_labels(window)] if comparison else parts
 
     shown = comparison.extent() if comparison else _whole(validated.grid)
     estimate, variance, flag, *others = _overview(layers[0], shown, source)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import shapely
 import xarray as xr
 
 from xchm.assessment import scores
@@ -213,8 +214,6 @@ def _is_plots(comparison: Comparison) -> bool:
 
 
 def _stands_table(validated: ValidatedMap, zones: Zones) -> dict[str, Any]:
-    import shapely
-
     own = zones.table.drop(columns=zones.table.select_dtypes("geometry").columns)
     own = own.drop(columns=position_columns(list(own.columns)))  # The stands may be secret plots.
     own = own.iloc[:, :_STAND_COLUMNS] if len(own.columns) else own.reset_index(names="Row")

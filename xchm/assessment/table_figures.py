@@ -67,9 +67,8 @@ def _reliability(figure: Figure, table: xr.Dataset) -> None:
         float(table[name + stage].where(table[f"count{stage}"] >= enough).max())
         for name, stage in product(("sigma", "rmse"), STAGES)
     )
-    for axes, title, stage in zip(
-        stages, ("Before", "After"), (UNCALIBRATED, CALIBRATED), strict=True
-    ):
+    titles = {UNCALIBRATED: "Before", CALIBRATED: "After"}
+    for axes, (stage, title) in zip(stages, titles.items(), strict=True):
         sizes = 6 + 500 * table[f"count{stage}"] / table[f"count{stage}"].sum()
         _diagonal(axes, 0, 1.1 * highest)
         for label, colour in ("RMSE", ORANGE), ("MAE", BLUE):

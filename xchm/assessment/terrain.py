@@ -17,6 +17,8 @@ from xchm.errors import XchmError
 from xchm.reference.quantities import metres_in, metres_only
 from xchm.reference.rasters import ReferenceRaster
 
+Measure = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
 _LOWEST, _HIGHEST = -9000, 1e30  # Elevations beyond these are nodata without a tag.
 
 
@@ -53,7 +55,7 @@ def slope(data: RasterLike, /, *, units: str | None = None) -> xr.DataArray:
         )
     if (factor := metres_in(stated or "m")) is None:
         raise XchmError(f"Elevations can't be in {stated!r}. Pass units='m' or units='ft'.")
-    return _terrain(data, dem, partial(_slope, factor), "slope", {})
+    return _terrain(data, dem, partial(_slope, factor), "slope")
 
 
 def aspect(data: RasterLike, /) -> xr.DataArray:
@@ -76,7 +78,7 @@ def aspect(data: RasterLike, /) -> xr.DataArray:
     >>> round(float(dem.chm.aspect().mean()))
     270
     """
-    return _terrain(data, open_user_raster(data, "DEM"), _aspect, "aspect", {"period": 360.0})
+    return _terrain(data, open_user_raster(data, "DEM"), _aspect, "aspect", period=360.0)
 
 
 def _slope(factor: float, south: np.ndarray, east: np.ndarray) -> np.ndarray:
@@ -89,11 +91,7 @@ def _aspect(south: np.ndarray, east: np.ndarray) -> np.ndarray:
 
 
 def _terrain(
-    data: Any,
-    dem: ReferenceRaster,
-    measure: Callable[..., np.ndarray],
-    name: str,
-    attrs: dict[str, Any],
+    data: Any, dem: ReferenceRaster, measure: Measure, name: str, **attrs: Any
 ) -> xr.DataArray:
     """Make a raster of ``measure``, a function of the DEM's gradients to the south and east."""
     source = partial(_terrain_window, dem, pixel_metres(dem.grid), measure)
@@ -106,7 +104,7 @@ def _terrain(
 
 
 def _terrain_window(
-    dem: ReferenceRaster, sizes: np.ndarray, measure: Callable[..., np.ndarray], window: Window
+    dem: ReferenceRaster, sizes: np.ndarray, measure: Measure, window: Window
 ) -> np.ndarray:
     """Apply ``measure`` to the gradients of one window, which are found by Horn's method."""
     wide, inner = widen(window, 1, dem.grid.shape)

@@ -220,9 +220,8 @@ def read_window(layers: Sequence[xr.Variable], window: Window) -> list[np.ndarra
         return parts
     # Dask would give each of our threads a pool of its own.
     scheduler = get_scheduler(collections=[p for p in parts if dask.is_dask_collection(p)])
-    shared = (
-        {"pool": _shared_pool(thread_count(), getpid())} if scheduler is dask.threaded.get else {}
-    )
+    on_threads = scheduler is dask.threaded.get
+    shared = {"pool": _shared_pool(thread_count(), getpid())} if on_threads else {}
     return list(dask.compute(*parts, traverse=False, **shared))
 
 

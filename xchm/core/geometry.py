@@ -1,6 +1,6 @@
 """Open the user's shapes and vector files, and read the area that the user asks for.
 
-Shapely and GeoPandas are slow to import, so the functions import them.
+GeoPandas is slow to import, so the functions import it.
 """
 
 import os
@@ -32,7 +32,7 @@ LONLAT = "EPSG:4326"
 
 @dataclass(frozen=True, eq=False)
 class Area:
-    """A region in a CRS. ``outlined`` is true for polygons, whose outside is masked."""
+    """A region in a CRS. ``is_polygon`` is true for polygons, whose outside is masked."""
 
     shape: Any
     crs: str

@@ -123,10 +123,11 @@ def _crs_of(raster: xr.Dataset | xr.DataArray) -> CRS | None:
         # A grid mapping comes first: reprojection leaves the other hints stale.
         if (mapping := _grid_mapping(raster)) is not None:
             return named_crs(CRS.from_cf(mapping))
-        hints = [raster.coords["epsg"].item()] if _is_scalar(raster, "epsg") else []
+        coords = {name: raster.coords[name] for name in _CRS_ATTRIBUTES if name in raster.coords}
+        scalars = {name: coord.item() for name, coord in coords.items() if not coord.ndim}
+        hints = [scalars.get("epsg")]
         for name in _CRS_ATTRIBUTES:
-            hints += [part.attrs.get(name) for part in parts]
-            hints += [raster.coords[name].item()] if _is_scalar(raster, name) else []
+            hints += [*(part.attrs.get(name) for part in parts), scalars.get(name)]
         stated = next((hint for hint in hints if str(hint) not in _NOT_A_CRS), None)
         if isinstance(stated, Real):
             stated = int(float(stated))
@@ -138,10 +139,6 @@ def _crs_of(raster: xr.Dataset | xr.DataArray) -> CRS | None:
 def with_variables(raster: xr.Dataset | xr.DataArray) -> list[Any]:
     """List a raster and, if it is a Dataset, its variables. Any of them may hold metadata."""
     return [raster, *raster.data_vars.values()] if isinstance(raster, xr.Dataset) else [raster]
-
-
-def _is_scalar(raster: xr.Dataset | xr.DataArray, name: str) -> bool:
-    return name in raster.coords and not raster.coords[name].ndim
 
 
 def _grid_mapping(raster: xr.Dataset | xr.DataArray) -> dict[str, Any] | None:

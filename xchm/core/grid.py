@@ -70,7 +70,8 @@ class Grid:
 
     def locate(self, x: Any, y: Any) -> tuple[Any, Any]:
         """Give the fractional rows and columns of points, rounded so that edges are exact."""
-        rows, columns = _locate(self, x, y)
+        west, _, _, north = self.bounds
+        rows, columns = (north - y) / self.pixel_height, (x - west) / self.pixel_width
         return np.round(rows, 6), np.round(columns, 6)
 
     def offset_of(self, other: Grid) -> tuple[int, int] | None:
@@ -141,7 +142,7 @@ class Frame(NamedTuple):
 
     def locate(self, x: Any, y: Any) -> tuple[Any, Any]:
         """Give the fractional rows and columns of points, counted from the north-west corner."""
-        return _locate(self, x, y)
+        return (self.north - y) / self.pixel_height, (x - self.west) / self.pixel_width
 
     def extent(self, bounds: Bounds) -> tuple[int, int, int, int]:
         """Give the start and stop of the rows, then of the columns, that the bounds cover."""
@@ -162,11 +163,6 @@ class Frame(NamedTuple):
 
         x, y = self.centres(np.arange(self.shape[0]), np.arange(self.shape[1]))
         return Grid(CRS(self.crs), x, y, self.pixel_width, self.pixel_height)
-
-
-def _locate(grid: Grid | Frame, x: Any, y: Any) -> tuple[Any, Any]:
-    west, _, _, north = grid.bounds
-    return (north - y) / grid.pixel_height, (x - west) / grid.pixel_width
 
 
 @lru_cache(64)

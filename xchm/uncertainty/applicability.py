@@ -38,9 +38,8 @@ class Applicability(msgspec.Struct, frozen=True):
     def __post_init__(self) -> None:
         components, bands = len(self.peaks), len(self.centres[0]) if self.centres else 0
         sizes = [len(row) for row in (*self.centres, *self.whitening, self.percentiles)]
-        if not 0 < components <= 64 or sizes != [bands] * components + [bands**2] * components + [
-            100
-        ]:
+        expected = [bands] * components + [bands**2] * components + [100]
+        if not 0 < components <= 64 or sizes != expected:
             raise ValueError("the familiar imagery's sizes don't agree")
         if any(a > b for a, b in pairwise(self.percentiles)):
             raise ValueError("the familiar imagery's percentiles (rarities) must rise")

@@ -55,11 +55,8 @@ def from_sums(sums: pd.DataFrame) -> pd.DataFrame:
     spread = means.pop("reference²") - means["reference"] ** 2
     squared = means.pop("error²")
     varies = spread > 1e-12 * means["reference"] ** 2
-    return means.assign(
-        count=sums["count"].astype(np.int64),
-        rmse=squared**0.5,
-        r2=1 - squared / spread.where(varies),
-    )
+    r2 = 1 - squared / spread.where(varies)
+    return means.assign(count=sums["count"].astype(np.int64), rmse=squared**0.5, r2=r2)
 
 
 def calibration_error(by_sigma: pd.DataFrame) -> float:
