@@ -7,18 +7,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import dask.array as da
 import numpy as np
 import shapely
-import xarray as xr
 from cachetools import LRUCache, cached
-from dask.base import tokenize
 
 from xchm.core.geometry import LONLAT, Area
 from xchm.core.grid import Frame
 from xchm.core.raster_files import SliceableArray
 from xchm.core.windows import STRIP, Window, window_shape
-from xchm.imagery.layer_sources import STAC_PREFIX
 from xchm.imagery.radiometry import Radiometry, mosaic, reflectance
 from xchm.imagery.sentinel2 import BANDS
 from xchm.imagery.slots import SlotPlan
@@ -136,13 +132,6 @@ class ArchiveLayer(SliceableArray):
 
     def __dask_tokenize__(self) -> tuple[str, str]:
         return self.archive.token, self.name
-
-    def lazy(self, chunks: tuple[int, ...]) -> xr.Variable:
-        """Put the layer on Dask, under a name by which `stac_layer` finds it again."""
-        key = f"{STAC_PREFIX}{self.name}-{tokenize(self.archive.token, chunks)}"
-        values = da.from_array(self, chunks, key, meta=np.empty((0, 0, 0), self.dtype))
-        attrs = {} if self.dtype.kind == "f" else {"nodata": missing_value(self.name)}
-        return xr.Variable(("time", "y", "x"), values, attrs)
 
 
 def _read_steps(archive: Archive, layer: str, box: tuple[slice, slice, slice]) -> np.ndarray:

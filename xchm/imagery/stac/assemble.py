@@ -7,9 +7,11 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+import dask.array as da
 import msgspec
 import numpy as np
 import shapely
+import xarray as xr
 from dask.base import tokenize
 from pyproj import CRS
 from pyproj.exceptions import CRSError
@@ -19,9 +21,11 @@ from xchm.core.geometry import LONLAT, Area
 from xchm.core.grid import MOST_STRETCH, Frame, stretch
 from xchm.errors import CubeError
 from xchm.imagery.acquisitions import Acquisition, merge_acquisitions
+from xchm.imagery.layer_sources import STAC_PREFIX
 from xchm.imagery.radiometry import Radiometry
 from xchm.imagery.stac.access import is_remote
-from xchm.imagery.stac.archive import Archive
+from xchm.imagery.stac.archive import Archive, ArchiveLayer
+from xchm.imagery.stac.assets import missing_value
 from xchm.imagery.stac.items import Scene, outlines
 from xchm.imagery.stac.providers import connection_limit
 from xchm.imagery.stac.search import Query
@@ -66,6 +70,15 @@ def build_archive(
         identity=identity,
         token=tokenize(identity, "\n".join(hrefs)),
     ), acquisitions
+
+
+def lazy_layer(archive: Archive, name: str, chunks: tuple[int, ...]) -> xr.Variable:
+    """Put a layer on Dask, under a name by which `stac_layer` finds it again."""
+    layer = ArchiveLayer(archive, name)
+    key = f"{STAC_PREFIX}{name}-{tokenize(archive.token, chunks)}"
+    values = da.from_array(layer, chunks, key, meta=np.empty((0, 0, 0), layer.dtype))
+    attrs = {} if layer.dtype.kind == "f" else {"nodata": missing_value(name)}
+    return xr.Variable(("time", "y", "x"), values, attrs)
 
 
 def _file_facts(href: str) -> str:

@@ -104,8 +104,7 @@ def open_stac(
     >>> list(ds), ds.sizes["time"]
     (['B04', 'B08'], 2)
     """
-    from xchm.imagery.stac.archive import ArchiveLayer
-    from xchm.imagery.stac.assemble import build_archive, check_extent
+    from xchm.imagery.stac.assemble import build_archive, check_extent, lazy_layer
     from xchm.imagery.stac.search import Query, read_dates
     from xchm.imagery.stac.selection import list_causes, select, skipped_warning
 
@@ -135,7 +134,7 @@ def open_stac(
         "skipped_causes": list_causes(selection.skipped),
     }
     archive, acquisitions = build_archive(selection, query, crs, resolution)
-    layers = {name: ArchiveLayer(archive, name).lazy(sizes) for name in selection.layers}
+    layers = {name: lazy_layer(archive, name, sizes) for name in selection.layers}
     cube = prepared_dataset(layers, acquisitions, archive.frame.grid(), facts)
     _announce(cube, archive.frame, len(selection.scenes), len(selection.skipped))
     if selection.unasked:
