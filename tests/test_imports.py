@@ -41,6 +41,15 @@ def test_the_verbs_leave_the_heavy_libraries_for_their_call():
     assert not imported_by("from xchm import *; predict.__doc__") & HEAVY
 
 
+def test_a_lazy_map_needs_neither_pytorch_nor_numba():
+    folder = Path(__file__).parent / "stored" / "format-1"
+    modules = imported_by(
+        f"import xarray, xchm; cube = xarray.open_dataset({str(folder / 'cube.nc')!r}, chunks=8)\n"
+        f"cube.chm.predict({str(folder / 'convlstm.safetensors')!r})"
+    )
+    assert not modules & {"numba", "torch"}
+
+
 def test_the_networks_need_only_pytorch_and_triton():
     folder = Path(xchm.__file__).parent
     patterns = ["networks/*.py", "engines/*.py", *["engines/cuda/*.py"] * bool(find_spec("triton"))]

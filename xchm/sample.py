@@ -5,6 +5,8 @@ fields are as green as young forest. Height shows in how a stand darkens as the 
 how much snow it hides, and in the texture of its crowns.
 """
 
+from __future__ import annotations
+
 import json
 import os
 from dataclasses import dataclass

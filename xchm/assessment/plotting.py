@@ -1,5 +1,7 @@
 """Choose the figure for a map, a raster or a table. Matplotlib is imported only to draw it."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 

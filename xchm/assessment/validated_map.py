@@ -6,12 +6,11 @@ a cluster need no access to the reference or the polygons.
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from itertools import pairwise, product
-from os import getpid
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,13 @@ from xchm.core.display import progress_bar
 from xchm.core.files import temporary_folder
 from xchm.core.georeference import north_up, require_grid
 from xchm.core.grid import Grid, pixel_metres
-from xchm.core.parallel import on_cluster, small_gdal_cache, thread_count, waiting_pool
+from xchm.core.parallel import (
+    lasting_pool,
+    on_cluster,
+    small_gdal_cache,
+    thread_count,
+    waiting_pool,
+)
 from xchm.core.validation import CANOPY_HEIGHT, LANDSCAPE, SIMULATED
 from xchm.core.windows import Window
 from xchm.errors import XchmError
@@ -221,14 +226,8 @@ def read_window(layers: Sequence[xr.Variable], window: Window) -> list[np.ndarra
     # Dask would give each of our threads a pool of its own.
     scheduler = get_scheduler(collections=[p for p in parts if dask.is_dask_collection(p)])
     on_threads = scheduler is dask.threaded.get
-    shared = {"pool": _shared_pool(thread_count(), getpid())} if on_threads else {}
+    shared = {"pool": lasting_pool("compute", thread_count())} if on_threads else {}
     return list(dask.compute(*parts, traverse=False, **shared))
-
-
-@cache
-def _shared_pool(threads: int, process: int) -> ThreadPoolExecutor:
-    """Give the pool that all threads share. A forked ``process`` needs its own."""
-    return ThreadPoolExecutor(threads, "xchm-compute")
 
 
 def map_windows[T, R](work: Callable[[T], R], windows: Sequence[T], title: str) -> Iterator[R]:

@@ -1,5 +1,7 @@
 """Give the means of stands, with errors that allow for the correlation between pixels."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any, Literal
 
 REQUESTS_AT_ONCE = 16
@@ -112,3 +113,13 @@ def waiting_pool(
         yield pool
     finally:
         pool.shutdown(wait, cancel_futures=True)
+
+
+def lasting_pool(purpose: str, threads: int) -> ThreadPoolExecutor:
+    """Give a pool that all of this process shares. Its threads keep their connections open."""
+    return _lasting_pool(purpose, threads, os.getpid())  # A forked process needs its own.
+
+
+@cache
+def _lasting_pool(purpose: str, threads: int, process: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(threads, f"xchm-{purpose}")

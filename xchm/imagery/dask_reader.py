@@ -20,7 +20,6 @@ from dask.task_spec import List, Task, TaskRef
 from xchm.core.internals import needs_cluster
 from xchm.core.parallel import waiting_pool
 from xchm.core.windows import TILE, Window, cuts, window_shape
-from xchm.imagery.compositing import fill_slot
 from xchm.imagery.radiometry import Radiometry
 from xchm.imagery.slots import SlotPlan
 
@@ -111,6 +110,8 @@ class DaskTileReader:
     def _composite(
         self, period: int, slot: int, part: Window, into: np.ndarray | None, blocks: list[Any]
     ) -> np.ndarray:
+        from xchm.imagery.compositing import fill_slot
+
         keys = product(self._plan.bands, self._time_chunks(period, slot))
         by_chunk = dict(zip(keys, blocks, strict=True))
 

@@ -4,16 +4,15 @@ Each period has its own ranking of acquisitions. Slots without an acquisition ar
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from operator import call
-from os import getpid
 from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
 import numpy as np
 
+from xchm.core.parallel import lasting_pool
 from xchm.core.windows import Window, shifted, tight_window, window_shape
 from xchm.imagery.cube import Cube
 from xchm.imagery.layer_sources import (
@@ -135,15 +134,9 @@ class _ArchiveReader:
             fill_slot(filled[:, *part], self.plan.bands, acquisitions, decode, None, inside[part])
 
         connections = self.archive.connections
-        each = map if connections == 1 else _downloaders(connections, getpid()).map
+        each = map if connections == 1 else lasting_pool("read", connections).map
         list(each(fill, pixels, self.plan.rankings[period]))
         return pixels
-
-
-@cache
-def _downloaders(connections: int, process: int) -> ThreadPoolExecutor:
-    """Give the pool that all tiles of a process share. Its threads keep their connections open."""
-    return ThreadPoolExecutor(connections, "xchm-read")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
