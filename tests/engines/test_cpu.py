@@ -14,9 +14,8 @@ from hypothesis import strategies as st
 
 from tests.engines.checks import check_engine, lively_network, random_tile, reference
 from tests.helpers import paper_network
-from xchm.engines.cpu.matmul import depths, matmul, quantise_columns, quantise_row
 from xchm.engines.cpu.recurrence import Int16Engine, WinogradEngine
-from xchm.engines.cpu.simd import HAS_INT16_PRODUCTS
+from xchm.engines.cpu.simd import HAS_INT16_PRODUCTS, depths, matmul, quantise_columns, quantise_row
 from xchm.engines.devices import one_thread
 from xchm.engines.pytorch import TileRunner
 from xchm.engines.select import build_ensemble, trainable

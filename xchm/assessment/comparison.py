@@ -15,7 +15,7 @@ from xchm.assessment.validated_map import ValidatedMap, flag_share, map_windows,
 from xchm.core.windows import Window, shifted, tight_window
 from xchm.errors import LabelError, XchmError, warn
 from xchm.imagery.layer_sources import is_lazy_file
-from xchm.mapping.edits import original_bounds
+from xchm.mapping.attributes import original_bounds
 from xchm.reference.labels import LabelOptions, Labels
 from xchm.reference.quantities import COVARIATE, check_units, without_nodata
 from xchm.reference.rasters import ReferenceRaster, open_raster, raster_labels

@@ -31,8 +31,7 @@ from xchm.core.validation import CANOPY_HEIGHT, LANDSCAPE, SIMULATED
 from xchm.core.windows import Window
 from xchm.errors import XchmError
 from xchm.imagery.layer_sources import sliceable
-from xchm.mapping.attributes import WITHHELD, ErrorRecord, migrated, withheld_footprint
-from xchm.mapping.edits import EditCheck
+from xchm.mapping.attributes import WITHHELD, EditCheck, ErrorRecord, migrated, withheld_footprint
 from xchm.mapping.tile import VARIANCES
 from xchm.model.footprint import Footprint
 

@@ -35,6 +35,7 @@ from xchm.training.sites import label_options_for
 
 _REPORT_OPTIONS = "dem", "stands", "title", "overwrite", "include_seen", "show_plots"
 _SEARCH = "collection", "bbox", "geometry", "datetime", "bands", "crs", "resolution", "ids", "skip"
+_SCORES = "mae", "rmse", "r", "coverage_90"
 _FILES = "scores.csv", "tests.csv", "methods.png"
 
 
@@ -180,12 +181,8 @@ def _as_in_the_paper(table: xr.Dataset) -> str:
     grounds = {"": table.attrs["split"], "site_": f"Site {table.attrs.get('held_out_site')}"}
     for prefix, title in grounds.items():
         if f"{prefix}mae" in rows:
-            cells = {
-                name: rows[prefix + name].map(number)
-                + " ± "
-                + rows[f"{prefix}{name}_std"].map(number)
-                for name in ("mae", "rmse", "r", "coverage_90")
-            }
+            shown = rows.select_dtypes("number").map(number)
+            cells = {n: shown[prefix + n] + " ± " + shown[f"{prefix}{n}_std"] for n in _SCORES}
             parts.append(f"{title}\n{pd.DataFrame(cells).to_string()}")
     return "\n\n".join(parts)
 

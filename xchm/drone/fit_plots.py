@@ -10,16 +10,10 @@ import numpy as np
 
 from xchm.core.validation import check_choice, quantity_of
 from xchm.core.windows import window_shape
+from xchm.drone import plot_dataset
 from xchm.drone.field_plots import Targets, read_plots
 from xchm.drone.methods import PlotSettings, learn_all, make_learner
-from xchm.drone.plot_dataset import (
-    FOLDS,
-    PlotDataset,
-    PlotSplit,
-    assign_folds,
-    cross_validation_splits,
-    open_plot_dataset,
-)
+from xchm.drone.plot_dataset import FOLDS, PlotDataset, PlotSplit
 from xchm.drone.plot_model import PIXELS_PER_CELL, PlotModel, map_grid
 from xchm.model.footprint import Footprint, Region
 from xchm.model.spec import SPLIT, PlotSpec, Target
@@ -115,9 +109,9 @@ def fit_plots(
     check_choice("method", method, PLOT_METHODS)
     dataset, settings = prepare_dataset(ortho, plots, targets, size, locals())
     everything = np.ones(len(dataset.positions), bool)
-    folds = assign_folds(dataset, everything, np.random.default_rng(settings.seed))
+    folds = plot_dataset.assign_folds(dataset, everything, np.random.default_rng(settings.seed))
     final = PlotSplit(folds > 0, folds == 0, ~everything)
-    splits = [*cross_validation_splits(dataset, folds), final]
+    splits = [*plot_dataset.cross_validation_splits(dataset, folds), final]
     learn, estimates = make_learner(method, dataset, settings), np.empty_like(dataset.labels)
     for split, fitted in zip(splits, learn_all(method, learn, dataset, splits), strict=True):
         estimates[split.test] = np.maximum(fitted.estimates[split.test], dataset.floors)
@@ -155,7 +149,7 @@ def prepare_dataset(
     given = {name: arguments[name] for name in _SETTINGS if arguments[name] is not None}
     settings = PlotSettings(**given | {"seed": arguments["seed"]})  # A seed of None is refused.
     reading = {name: arguments[name] for name in _READING}
-    return open_plot_dataset(ortho, plots, targets, size, **reading), settings
+    return plot_dataset.open_plot_dataset(ortho, plots, targets, size, **reading), settings
 
 
 def _cross_scores(

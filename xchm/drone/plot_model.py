@@ -17,15 +17,10 @@ import xarray as xr
 from xchm.core.display import render
 from xchm.core.grid import Frame, Grid
 from xchm.core.windows import Window, spans
-from xchm.drone.orthophoto import (
-    ResampledOrthophoto,
-    check_brightness,
-    check_plot_size,
-    open_orthophoto,
-)
+from xchm.drone import orthophoto
+from xchm.drone.orthophoto import ResampledOrthophoto
 from xchm.errors import CubeError, ModelError
-from xchm.mapping.attributes import build_map, map_variables
-from xchm.mapping.edits import with_checksum
+from xchm.mapping.attributes import build_map, map_variables, with_checksum
 from xchm.mapping.graph import tile_shape, tiled_arrays
 from xchm.mapping.scheduling import assign_device
 from xchm.model.model import Model
@@ -54,15 +49,15 @@ class PlotModel(Model):
         from dask.base import tokenize
         from dask.task_spec import DataNode, TaskRef
 
-        spec, photo = self.spec, open_orthophoto(data, bands)
+        spec, photo = self.spec, orthophoto.open_orthophoto(data, bands)
         if spec.simulated and not photo.simulated:
             raise CubeError(
                 "The model was trained on simulated data, and would map a real orthophoto wrongly. "
                 "Fit a model on real plots with fit_plots."
             )
         resampled = ResampledOrthophoto(photo, spec.bands, spec.size / spec.side, spec.white)
-        check_brightness(photo, spec.brightness, "the model's imagery")
-        check_plot_size(photo, spec.size)
+        orthophoto.check_brightness(photo, spec.brightness, "the model's imagery")
+        orthophoto.check_plot_size(photo, spec.size)
         grid, cell_side = map_grid(resampled, spec.side), resampled.ratios.max() * spec.side / 2
         cells = int(np.clip(_TILE_PIXELS / cell_side, 4, _MOST_CELLS))
         shape = tile_shape(grid.shape, chunks, cells * PIXELS_PER_CELL)

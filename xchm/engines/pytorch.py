@@ -18,7 +18,7 @@ from xchm.core.windows import Window, widen, window_shape
 from xchm.engines.devices import exclusive, free_bytes, one_thread, true_float32
 from xchm.errors import XchmError
 from xchm.networks.base import Date, SequenceNetwork, receptive_radius
-from xchm.networks.inputs import InputTile, Scaling, scalings_on, standardise
+from xchm.networks.inputs import InputTile, Scalings, scalings_on, standardise
 
 _BYTES_PER_PIXEL = 6000  # One member's state and one date's temporaries, in our widest network.
 _UNDER_WAY = 4  # Tiles on a device at once. Only one of them holds working memory.
@@ -33,7 +33,7 @@ class DeviceEngine(Protocol):
     def networks(self) -> Sequence[Any]: ...
 
     @property
-    def scalings(self) -> Sequence[Scaling]: ...
+    def scalings(self) -> Scalings: ...
 
     def bytes_needed(self, dates: int, height: int, width: int) -> int: ...
 
@@ -44,7 +44,7 @@ class TorchEngine:
     """Runs in true float32, or with ``half`` in float16. A state and its read-out keep float32."""
 
     def __init__(
-        self, networks: Sequence[Any], scalings: Sequence[Scaling], device: torch.device, half: bool
+        self, networks: Sequence[Any], scalings: Scalings, device: torch.device, half: bool
     ) -> None:
         self.networks = [network.requires_grad_(False).eval().to(device) for network in networks]
         self.scalings, self.device, self.half = scalings_on(device, scalings), device, half

@@ -25,7 +25,7 @@ from xchm.engines.pytorch import TileRunner, TorchEngine
 from xchm.errors import warn
 from xchm.networks.attention import FEATURES, Attention
 from xchm.networks.convlstm import HIDDEN, ConvLSTM
-from xchm.networks.inputs import InputTile, Scaling, is_reflectance
+from xchm.networks.inputs import InputTile, Scalings, is_reflectance
 from xchm.networks.mean import Mean
 
 # It maps a tile, and gives (member, output, y, x) in a window of it.
@@ -44,7 +44,7 @@ class FastEngine(NamedTuple):
     width: int | None = None
     most_bands: int | None = None
 
-    def supports(self, network: Any, scalings: Sequence[Scaling]) -> bool:
+    def supports(self, network: Any, scalings: Scalings) -> bool:
         if self.width not in (None, network.features.out_channels):
             return False
         if self.most_bands is None:
@@ -72,7 +72,7 @@ TRAINING_ENGINES: Engines = {
 
 
 def build_ensemble(
-    networks: Sequence[nn.Module], scalings: Sequence[Scaling], device: torch.device, half: bool
+    networks: Sequence[nn.Module], scalings: Scalings, device: torch.device, half: bool
 ) -> Ensemble:
     """``half`` allows 16-bit arithmetic. A processor uses it only where that is faster."""
     if device.type == "cuda":
@@ -84,7 +84,7 @@ def build_ensemble(
 
 
 def gpu_ensemble(
-    networks: Sequence[nn.Module], scalings: Sequence[Scaling], device: torch.device, half: bool
+    networks: Sequence[nn.Module], scalings: Scalings, device: torch.device, half: bool
 ) -> TileRunner:
     fused = None
     if half and runs_triton(device):
@@ -94,9 +94,7 @@ def gpu_ensemble(
         return TileRunner(engine(networks, scalings, device), device)
 
 
-def rounding_ensembles(
-    networks: Sequence[nn.Module], scalings: Sequence[Scaling]
-) -> list[Ensemble]:
+def rounding_ensembles(networks: Sequence[nn.Module], scalings: Scalings) -> list[Ensemble]:
     """Run what ``half`` may mean, a GPU's arithmetic and a processor's, on the processor."""
     float16 = TileRunner(TorchEngine(networks, scalings, CPU, half=True), CPU)
     return [float16, build_ensemble(copy.deepcopy(networks), scalings, CPU, half=True)]
@@ -115,7 +113,7 @@ def trainable(network: nn.Module) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
 
 
 def find_engine(
-    engines: Engines, network: nn.Module, backend: Backend, scalings: Sequence[Scaling] = ()
+    engines: Engines, network: nn.Module, backend: Backend, scalings: Scalings = ()
 ) -> Any:
     """Import the engine that supports this network and its inputs, or give None."""
     engine = engines.get((type(network), backend))
@@ -125,7 +123,7 @@ def find_engine(
 
 
 def _with_cpu_fallback(
-    networks: Sequence[nn.Module], scalings: Sequence[Scaling], gpu: torch.device, half: bool
+    networks: Sequence[nn.Module], scalings: Scalings, gpu: torch.device, half: bool
 ) -> Ensemble:
     """Run on a GPU, and on the CPU once that GPU has failed."""
     # Weights can't be fetched back from a GPU that has failed, so each device gets copies.

@@ -11,6 +11,8 @@ from numba.extending import register_jitable
 from xchm.core.jit import kernel
 from xchm.imagery.radiometry import Radiometry, is_missing, is_ordinary, sample_stride
 
+Array = np.ndarray
+
 # The kernels call these.
 register_jitable(is_missing)
 register_jitable(is_ordinary)
@@ -24,13 +26,13 @@ _MASK = types.uint8[:, ::1]
 
 
 def fill_slot(
-    filled: np.ndarray,
+    filled: Array,
     bands: Sequence[str],
     acquisitions: Sequence[tuple[int, ...]],
-    read: Callable[[str, int], np.ndarray],
+    read: Callable[[str, int], Array],
     radiometry: Radiometry | None,
     wanted: Any = True,
-) -> np.ndarray:
+) -> Array:
     """Write each wanted pixel's best observation into ``filled``, int16 zeros (band, y, x).
 
     ``read`` gives a band's values at a time step, already decoded if ``radiometry`` is None. The
@@ -53,7 +55,7 @@ def fill_slot(
 
 
 def _add_band(
-    values: np.ndarray, radiometry: Radiometry | None, band: str, step: int, *state: Any
+    values: Array, radiometry: Radiometry | None, band: str, step: int, *state: Any
 ) -> int:
     """Add one image of one band to the composite, and count the pixels that took it."""
     terms = np.array(radiometry.terms(values.dtype, band, step) if radiometry else _DECODED)
@@ -69,13 +71,7 @@ def _add_band(
 
 
 def _add_band_kernel(
-    values: np.ndarray,
-    terms: np.ndarray,
-    raw: bool,
-    filled: np.ndarray,
-    counts: np.ndarray,
-    nonzero: np.ndarray,
-    band: int,
+    values: Array, terms: Array, raw: bool, filled: Array, counts: Array, nonzero: Array, band: int
 ) -> tuple[int, bool]:
     """Write the band into the pixels that have exactly the bands before it, and count them.
 
@@ -123,7 +119,7 @@ def _add_band_kernel(
     return added, known > 0 and 2 * ordinary <= known
 
 
-def _close_complete_pixels(filled: np.ndarray, counts: np.ndarray, nonzero: np.ndarray) -> int:
+def _close_complete_pixels(filled: Array, counts: Array, nonzero: Array) -> int:
     """Close the pixels that have all bands, not all of them zero. Empty and count the others."""
     gaps = 0
     for y in range(counts.shape[0]):

@@ -96,12 +96,9 @@ class Covariate:
 
     def ranking(self, year: int | None) -> dict[Slot, list[int]]:
         """Rank its time steps for each slot that has any, in one year or in all."""
-        times = self.data["time"].values
-        found = [
-            Acquisition(time, (step,), np.nan)
-            for step, time in enumerate(times)
-            if year in (None, pd.Timestamp(time).year)
-        ]
+        steps = enumerate(self.data["time"].values)
+        found = [Acquisition(time, (step,), np.nan) for step, time in steps]
+        found = [one for one in found if year in (None, pd.Timestamp(one.time).year)]
         if not (found and any(ranking := rank_acquisitions(found, self.slots))):
             raise CubeError(
                 f"The covariate {self.name} has no date in the model's slots"

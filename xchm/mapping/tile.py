@@ -13,7 +13,7 @@ from cachetools import LRUCache
 from xchm.core.windows import Window, widen
 from xchm.imagery.readers import ReadWindow
 from xchm.imagery.sensors import DateAxis
-from xchm.mapping.edits import with_checksum
+from xchm.mapping.attributes import with_checksum
 from xchm.mapping.scheduling import assign_device
 from xchm.model.model import Model
 from xchm.model.spec import Target

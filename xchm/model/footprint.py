@@ -70,13 +70,8 @@ class Region(Struct, frozen=True):
         return np.searchsorted(edges, rows * _ROW + columns, "right") % 2 == 1
 
     def _locate(self, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        rows, columns = (
-            np.floor(np.nan_to_num(offset / size).clip(-1, 2**30)).astype(np.int64)
-            for offset, size in (
-                (self.north - y, self.pixel_height),
-                (x - self.west, self.pixel_width),
-            )
-        )
+        pixels = (self.north - y) / self.pixel_height, (x - self.west) / self.pixel_width
+        rows, columns = (np.floor(np.nan_to_num(p).clip(-1, 2**30)).astype(int) for p in pixels)
         return rows, columns
 
 

@@ -42,6 +42,9 @@ class Scaling(NamedTuple):
     static: bool = False
 
 
+Scalings = Sequence[Scaling]  # One for each group.
+
+
 class Observations(NamedTuple):
     """One group's ``values`` (..., date, channel, y, x), and where they are ``valid``.
 
@@ -101,7 +104,7 @@ class InputTile:
         """Select dates by a slice or a list of their numbers."""
         return InputTile(tuple(group.on_dates(dates) for group in self.groups), self.days[dates])
 
-    def observed_dates(self, scalings: Sequence[Scaling]) -> list[int]:
+    def observed_dates(self, scalings: Scalings) -> list[int]:
         """List the dates on which any pixel is valid."""
         pairs = zip(self.groups, scalings, strict=True)
         observed = [group.valid.any((1, 2)) for group, scaling in pairs if not scaling.static]
@@ -113,12 +116,12 @@ def missing_value(dtype: np.dtype) -> float:
     return np.nan if dtype.kind == "f" else 0
 
 
-def is_reflectance(scalings: Sequence[Scaling]) -> bool:
+def is_reflectance(scalings: Scalings) -> bool:
     """Say whether the input is one group of reflectance, which the fastest kernels read."""
     return [scaling.transform for scaling in scalings] == ["reflectance"]
 
 
-def count_channels(scalings: Sequence[Scaling]) -> int:
+def count_channels(scalings: Scalings) -> int:
     """Count the channels that `standardise` gives."""
     return sum(len(scaling.mean) for scaling in scalings) + len(scalings) - 1
 
@@ -129,7 +132,7 @@ def transformed(values: Tensor, transform: Transform) -> Tensor:
     return TRANSFORMS[transform](values.to(torch.float32, copy=True))
 
 
-def standardise(tile: InputTile, scalings: Sequence[Scaling]) -> tuple[Tensor, Tensor]:
+def standardise(tile: InputTile, scalings: Scalings) -> tuple[Tensor, Tensor]:
     """Join the groups into images (..., date, channel, y, x), and say where those are valid.
 
     A missing value becomes zero, which is the training mean. Each group after the first is
@@ -155,7 +158,7 @@ def standardise(tile: InputTile, scalings: Sequence[Scaling]) -> tuple[Tensor, T
     return torch.cat([part.expand(*dates, -1, -1, -1) for part in channels], -3), valid
 
 
-def scalings_on(device: Any, scalings: Sequence[Scaling]) -> list[Scaling]:
+def scalings_on(device: Any, scalings: Scalings) -> list[Scaling]:
     """Upload the scalings once, so that `standardise` never makes a GPU wait for them."""
     import torch
 

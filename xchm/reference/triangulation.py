@@ -10,16 +10,14 @@ import numpy as np
 
 from xchm.core.jit import kernel
 
+Array = np.ndarray
+
 _ON_THE_EDGE = -1e-12
 
 
 @kernel
 def rasterize_triangles(
-    corners: np.ndarray,
-    heights: np.ndarray,
-    triangles: np.ndarray,
-    surface: np.ndarray,
-    sides: np.ndarray,
+    corners: Array, heights: Array, triangles: Array, surface: Array, sides: Array
 ) -> None:
     """Give each node in a triangle its height, and a bound on that triangle's longest side.
 

@@ -137,7 +137,7 @@ def write_geotiff(data: xr.Dataset, variable: str, index: tuple[int, ...], path:
     try:
         with rasterio.Env(GDAL_CACHEMAX=_GDAL_CACHE):
             with rasterio.open(plain, "w", **profile, **_OPTIONS) as file:
-                for window, block in _blocks(layer, index, profile["dtype"], grid, flips):
+                for window, block in _blocks(layer, index, profile["dtype"], flips):
                     file.write(block, 1, window=window)
                     hashes[window] = _hash(block)
                 file.set_band_description(1, variable)
@@ -166,18 +166,14 @@ def _hash(block: np.ndarray) -> bytes:
 
 
 def _blocks(
-    layer: xr.DataArray,
-    index: tuple[int, ...],
-    dtype: np.dtype,
-    grid: Grid,
-    flips: dict[str, slice],
+    layer: xr.DataArray, index: tuple[int, ...], dtype: np.dtype, flips: dict[str, slice]
 ) -> Iterator[tuple[tuple[Span, ...], np.ndarray]]:
     """Give the layer's windows and their values, north up."""
     values = sliceable(layer.variable)
-    for window in product(*(spans(size, 4 * _BLOCK) for size in grid.shape)):
+    for window in product(*(spans(size, 4 * _BLOCK) for size in layer.shape[-2:])):
         source = (
             slice(size - span.stop, size - span.start) if axis in flips else span
-            for axis, span, size in zip("yx", window, grid.shape, strict=True)
+            for axis, span, size in zip("yx", window, layer.shape[-2:], strict=True)
         )
         block = np.asarray(values[*index, *source])[*(flips.get(a, slice(None)) for a in "yx")]
         yield tuple((s.start, s.stop) for s in window), np.ascontiguousarray(block, dtype)

@@ -37,11 +37,8 @@ def storable_map(data: xr.Dataset | xr.DataArray) -> xr.Dataset:
 
 
 def rasters_of(data: xr.Dataset) -> list[str]:
-    return [
-        str(name)
-        for name, layer in data.data_vars.items()
-        if layer.dims[-2:] == ("y", "x") and layer.dtype.kind in "biuf"
-    ]
+    spatial = (name for name in data if data[name].dims[-2:] == ("y", "x"))
+    return [str(name) for name in spatial if data[name].dtype.kind in "biuf"]
 
 
 @dataclass(frozen=True, eq=False)

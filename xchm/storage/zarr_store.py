@@ -17,8 +17,7 @@ from xchm.core.display import progress_bar
 from xchm.core.files import check_suffix
 from xchm.core.remote import is_http, suppress_logs
 from xchm.errors import StoreError, XchmError, list_some, warn
-from xchm.mapping.attributes import MAP_FORMAT, migrated, raster_attrs
-from xchm.mapping.edits import CHECKSUM
+from xchm.mapping.attributes import CHECKSUM, MAP_FORMAT, migrated, raster_attrs
 from xchm.mapping.graph import TILE_TASK
 from xchm.mapping.scheduling import run_graph
 from xchm.storage.folder import WORK, Folder, open_folder

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from msgspec import structs
+from numpy.random import Generator
 from scipy.ndimage import maximum_filter, uniform_filter
 
 from xchm.core.validation import is_height, quantity_of
@@ -81,7 +82,7 @@ def build_dataset(
     label_options: LabelOptions,
     split_config: SplitConfig,
     init: Model | None,
-    generator: np.random.Generator,
+    generator: Generator,
 ) -> TrainingDataset:
     """Cache the imagery around the labels, split them, and measure them on the training part."""
     start = init.spec if init else None
@@ -93,14 +94,14 @@ def build_dataset(
     else:
         groups = list(_input_groups(sites[0], slots, spectra))
     inputs = structs.replace(groups[0], min_slots=cached.min_slots), *groups[1:]
-    lowest = min(np.nanmin(patch.load(cache, Part.TRAINING)) for patch in split.counts)
-    target = _target(sites, label_options, labels, float(lowest), start)
+    signed = any(np.nanmin(patch.load(cache, Part.TRAINING)) < 0 for patch in split.counts)
+    target = _target(sites, label_options, labels, signed, start)
     percentiles = np.percentile(labels, np.arange(101))
     return TrainingDataset(cache, sites, cached, split, inputs, target, percentiles, density)
 
 
 def build_calibration_dataset(
-    cache: Cache, sites: Sequence[Site], spec: Spec, generator: np.random.Generator
+    cache: Cache, sites: Sequence[Site], spec: Spec, generator: Generator
 ) -> LabelledDataset:
     """Hold out all labels that the model has not been trained on."""
     cached = cache_patches(cache, sites, len(spec.slots), spec.min_slots)
@@ -155,14 +156,14 @@ def _target(
     sites: Sequence[Site],
     options: LabelOptions,
     sample: np.ndarray,
-    lowest: float,
+    signed: bool,
     start: Spec | None,
 ) -> Target:
     """Describe the target, not yet calibrated. A model that is fine-tuned keeps its scaling."""
     labels = [site.labels for site in sites]
     name, units = options.target, common_units(found.units for found in labels)
     mean, std = float(sample.mean()), float(sample.std()) or 1.0
-    non_negative = is_height(name) or lowest >= 0
+    non_negative = is_height(name) or not signed
     if start and (old := start.target).name == name and units in (None, old.units):
         units, mean, std = old.units, old.mean, old.std
         non_negative = non_negative and old.non_negative

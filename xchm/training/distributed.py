@@ -31,13 +31,9 @@ def train_members(
     def steps_done() -> int:
         return sum(m.schedule.planned if m.schedule.is_over else m.schedule.step for m in members)
 
-    bar = progress_bar(
-        "Resuming" if steps_done() else "Training",
-        total=sum(member.schedule.planned for member in members),
-        initial=steps_done(),
-        unit="step",
-        smoothing=0.05,
-    )
+    title = "Resuming" if steps_done() else "Training"
+    total = sum(m.schedule.planned for m in members)
+    bar = progress_bar(title, total=total, initial=steps_done(), unit="step", smoothing=0.05)
 
     def save(index: int) -> None:
         with cache.writing(names[index]) as path:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import structs
+from numpy.random import Generator
 
 from xchm.core.display import progress_bar
 from xchm.core.parallel import on_cluster, thread_pool
@@ -18,7 +19,7 @@ from xchm.core.windows import spans, widen
 from xchm.engines.devices import choose_device
 from xchm.engines.select import Ensemble, build_ensemble
 from xchm.model.spec import Scores, Target
-from xchm.networks.inputs import InputTile, Scaling
+from xchm.networks.inputs import InputTile, Scalings
 from xchm.training.cache import Cache, Part
 from xchm.training.dataset import LabelledDataset
 from xchm.training.sampler import thin_dates
@@ -35,6 +36,8 @@ _SPLIT_NAMES = {"random": "random tiles", "polygons": "test polygons"}
 _WORST_SEAM = 0.03
 _MEAN_ROUNDING, _WORST_ROUNDING, _MAE_CHANGE = 0.01, 0.075, 0.0025
 _SEAM_SIDE = 56
+
+Blocks = Sequence[Block]
 
 
 class Predictors(NamedTuple):
@@ -55,9 +58,7 @@ class Evaluation(NamedTuple):
     tolerates_half: bool
 
 
-def evaluate(
-    predictors: Predictors, dataset: LabelledDataset, generator: np.random.Generator
-) -> Evaluation:
+def evaluate(predictors: Predictors, dataset: LabelledDataset, generator: Generator) -> Evaluation:
     """Calibrate and score what a learner has learnt, and measure which short cuts it tolerates."""
     validation, slots = dataset.split.validation, len(dataset.inputs[0].slots)
     full_halo = predictors.receptive_radius + predictors.radius_per_date * slots
@@ -79,7 +80,7 @@ def evaluate(
 
 
 def recalibrate(
-    ensemble: Ensemble, dataset: LabelledDataset, halo: int, generator: np.random.Generator
+    ensemble: Ensemble, dataset: LabelledDataset, halo: int, generator: Generator
 ) -> tuple[Target, Scores]:
     """Move a target's calibration as far as the new labels support, and score it on them."""
     with thread_pool("score") as pool:
@@ -87,9 +88,7 @@ def recalibrate(
         return _calibrate_and_score(predict, dataset, generator, dataset.target)
 
 
-def exact_ensemble(
-    networks: Sequence[Any], scalings: Sequence[Scaling], device: str | None
-) -> Ensemble:
+def exact_ensemble(networks: Sequence[Any], scalings: Scalings, device: str | None) -> Ensemble:
     """Build the ensemble for this process, which may lack the GPUs of its cluster."""
     here = choose_device(None if on_cluster() and device != "cpu" else device)
     return build_ensemble(networks, scalings, here, half=False)
@@ -105,9 +104,7 @@ class BlockPredictor:
     halo: int
     map: Callable[..., Iterable[Any]] = map
 
-    def __call__(
-        self, blocks: Sequence[Block], dates: Sequence[np.ndarray] | None = None
-    ) -> np.ndarray:
+    def __call__(self, blocks: Blocks, dates: Sequence[np.ndarray] | None = None) -> np.ndarray:
         """Give rows of the estimate, the raw variance and the label, over the labelled pixels."""
         chosen = [slice(None)] * len(blocks) if dates is None else dates
         return np.concatenate(list(self.map(self._block, blocks, chosen)), 1)
@@ -121,10 +118,7 @@ class BlockPredictor:
 
 
 def _calibrate_and_score(
-    predict: BlockPredictor,
-    dataset: LabelledDataset,
-    generator: np.random.Generator,
-    earlier: Target | None,
+    predict: BlockPredictor, dataset: LabelledDataset, generator: Generator, earlier: Target | None
 ) -> tuple[Target, Scores]:
     """Score the test blocks before they join the calibration. A user's own never join it."""
     split, cache, apart = dataset.split, dataset.cache, dataset.split.keeps_test_apart
@@ -154,7 +148,7 @@ def _calibrate_and_score(
 
 
 def _fewest_dates(
-    dataset: LabelledDataset, blocks: Sequence[Block], generator: np.random.Generator
+    dataset: LabelledDataset, blocks: Blocks, generator: Generator
 ) -> list[np.ndarray]:
     """Draw for each block as few dates as the model accepts."""
     cache, dates = dataset.cache, []
@@ -167,7 +161,7 @@ def _fewest_dates(
     return dates
 
 
-def _positions(cache: Cache, blocks: Sequence[Block]) -> np.ndarray:
+def _positions(cache: Cache, blocks: Blocks) -> np.ndarray:
     """Give each labelled pixel's block, row and column. Other sites and years lie far away."""
     found = []
     for block in blocks:
@@ -186,7 +180,7 @@ class Seams(NamedTuple):
     distance: np.ndarray
 
 
-def find_seams(predict: BlockPredictor, blocks: Sequence[Block]) -> list[Seams]:
+def find_seams(predict: BlockPredictor, blocks: Blocks) -> list[Seams]:
     """Map the ground around the first two blocks, whole and cut into four."""
     tiles = [_tile_around(predict.cache, block) for block in blocks[:2]]
     if len(tiles) == 2 and np.array_equal(tiles[0].optical.values, tiles[1].optical.values):
@@ -229,18 +223,13 @@ def _cut_in_four(predict: BlockPredictor, tile: InputTile) -> Seams:
 
 
 def tolerates_rounding(
-    exact: BlockPredictor,
-    rounded: Sequence[BlockPredictor],
-    blocks: Sequence[Block],
-    calibration: Calibration,
+    exact: BlockPredictor, rounded: list[BlockPredictor], blocks: Blocks, calibration: Calibration
 ) -> bool:
     """Say whether every kind of rounding stays within its share of the error budget."""
     estimate, variance, labels = exact(blocks)
     approximate = np.stack([predict(blocks)[0] for predict in rounded])
     error = np.abs(approximate - estimate) / np.sqrt(calibration(variance))
     mae, approximate_mae = np.abs(estimate - labels).mean(), np.abs(approximate - labels).mean(1)
-    return bool(
-        error.mean(1).max() <= _MEAN_ROUNDING
-        and np.quantile(error, 0.999, 1).max() <= _WORST_ROUNDING
-        and np.abs(approximate_mae - mae).max() <= _MAE_CHANGE * mae
-    )
+    mean, worst = error.mean(1).max(), np.quantile(error, 0.999, 1).max()
+    keeps_mae = np.abs(approximate_mae - mae).max() <= _MAE_CHANGE * mae
+    return bool(mean <= _MEAN_ROUNDING and worst <= _WORST_ROUNDING and keeps_mae)

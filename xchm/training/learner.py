@@ -20,10 +20,11 @@ from xchm.training.config import TrainingConfig
 from xchm.training.dataset import TrainingDataset
 from xchm.training.distributed import train_members
 from xchm.training.evaluate import Predictors, exact_ensemble
+from xchm.training.optim import Arrays
 from xchm.training.sampler import CropSampler
 from xchm.training.sites import EnsembleConfig
 from xchm.training.split import first_blocks
-from xchm.training.trainer import Arrays, MemberState, Schedule, TrainingJob
+from xchm.training.trainer import MemberState, Schedule, TrainingJob
 
 _STOPPING_PIXELS = 20_000
 
@@ -53,14 +54,14 @@ class NetworkLearner:
     def __init__(
         self,
         ensemble: EnsembleConfig,
-        covariates: Sequence[Covariate],
+        layers: list[Covariate],
         config: TrainingConfig,
         device: str | None,
     ) -> None:
         """Check the network now, before any imagery is read."""
         self.ensemble, self.config, self.device = ensemble, config, device
         # Each covariate brings one more channel, for its validity mask.
-        channels = len(ensemble.bands) + sum(len(found.channels) + 1 for found in covariates)
+        channels = len(ensemble.bands) + sum(len(found.channels) + 1 for found in layers)
         architecture = find_architecture(ensemble.architecture)
         self.factory = NetworkFactory(architecture, channels, 2, ensemble.config)
         is_ours = ensemble.architecture in ARCHITECTURES

@@ -6,7 +6,7 @@ On a GPU nothing in a step waits, so the next batch is drawn meanwhile.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -17,8 +17,10 @@ from torch import Tensor, nn
 from xchm.engines.devices import exclusive
 from xchm.engines.pytorch import upload
 from xchm.engines.select import trainable
-from xchm.networks.inputs import InputTile, Scaling, scalings_on, standardise
+from xchm.networks.inputs import InputTile, Scalings, scalings_on, standardise
 from xchm.training.config import TrainingConfig
+
+Arrays = dict[str, np.ndarray]
 
 _RAREST = 0.02
 _NO_WEIGHT = -1e30
@@ -30,11 +32,7 @@ class TrainingStep:
     """Changes a network by one batch. ``state`` is that of the optimisers, from earlier steps."""
 
     def __init__(
-        self,
-        network: nn.Module,
-        config: TrainingConfig,
-        scalings: Sequence[Scaling],
-        state: Mapping[str, np.ndarray],
+        self, network: nn.Module, config: TrainingConfig, scalings: Scalings, state: Arrays
     ) -> None:
         self.device, self.loss = next(network.parameters()).device, config.loss
         self.forward, self.optimisers = (
@@ -85,9 +83,7 @@ def tall_weights(labels: np.ndarray, percentiles: np.ndarray, balance: float) ->
 class Optimisers:
     """The optimisers of one network, with their state as plain arrays."""
 
-    def __init__(
-        self, network: nn.Module, config: TrainingConfig, state: Mapping[str, np.ndarray]
-    ) -> None:
+    def __init__(self, network: nn.Module, config: TrainingConfig, state: Arrays) -> None:
         self.parameters, self.config = list(network.parameters()), config
         rate, decay = config.learning_rate, config.weight_decay or 0.0
         self.parts: list[torch.optim.Optimizer]
@@ -119,7 +115,7 @@ class Optimisers:
             optimiser.step()
             optimiser.zero_grad()
 
-    def state(self) -> dict[str, np.ndarray]:
+    def state(self) -> Arrays:
         return {
             f"{part}.{parameter}.{name}": np.array(values.cpu().numpy(), order="C")
             for part, optimiser in enumerate(self.parts)

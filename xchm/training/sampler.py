@@ -2,19 +2,21 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 from numpy.random import Generator
 
-from xchm.networks.inputs import InputTile, Scaling, missing_value
+from xchm.networks.inputs import InputTile, Scalings, missing_value
 from xchm.networks.registry import TrainingDefaults
 from xchm.training.cache import Cache, Part, Patch
 from xchm.training.config import TrainingConfig
 
 _CUT_CROPS = 0.15
 _FEWEST_TO_SHIFT = 4
+
+Counts = Mapping[Patch, int]  # The training labels in each patch.
 
 
 class Batch(NamedTuple):
@@ -36,11 +38,7 @@ class CropSampler:
     """Draws batches. Crops are never flipped or turned: the direction of shadows tells height."""
 
     def __init__(
-        self,
-        counts: Mapping[Patch, int],
-        scalings: Sequence[Scaling],
-        config: TrainingConfig,
-        defaults: TrainingDefaults,
+        self, counts: Counts, scalings: Scalings, config: TrainingConfig, defaults: TrainingDefaults
     ) -> None:
         self.scalings, self.config, self.defaults = scalings, config, defaults
         self.dates = max(len(patch.days) for patch in counts)
@@ -93,7 +91,7 @@ class CropSampler:
 class _WeightedSampler:
     """Draws patches in proportion to their labels."""
 
-    def __init__(self, counts: Mapping[Patch, int]) -> None:
+    def __init__(self, counts: Counts) -> None:
         self.patches, self.ends = list(counts), np.cumsum(list(counts.values()))
 
     def draw(self, generator: Generator) -> Patch:
@@ -110,7 +108,7 @@ def thin_dates(dates: int, kept: int, in_a_run: bool, generator: Generator) -> n
 def _fill(
     source: _Source,
     dates: np.ndarray,
-    groups: Sequence[np.ndarray],
+    groups: list[np.ndarray],
     labels: np.ndarray,
     generator: Generator,
 ) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import shapely
+from numpy.random import Generator
 from scipy.ndimage import distance_transform_edt, maximum_filter
 
 from xchm.core.geometry import read_area
@@ -108,7 +109,7 @@ def split_labels(
     patches: Sequence[Patch],
     config: SplitConfig,
     start: Spec | None,
-    generator: np.random.Generator,
+    generator: Generator,
 ) -> BlockSplit:
     """Hold out blocks, but never labels that the model at the ``start`` was trained on."""
     paper = config.kind == "random"
@@ -168,7 +169,7 @@ def _mark_candidates(
 
 
 def _choose(
-    totals: pd.DataFrame, among: int, config: SplitConfig, generator: np.random.Generator
+    totals: pd.DataFrame, among: int, config: SplitConfig, generator: Generator
 ) -> list[int]:
     """Choose the split's share of ``among`` blocks, spread over the labels' range."""
     if totals.empty:

@@ -23,12 +23,12 @@ from xchm.mapping.scheduling import assign_device
 from xchm.model.file import checksum
 from xchm.model.spec import Target
 from xchm.networks.base import weights_of
-from xchm.networks.inputs import Scaling
+from xchm.networks.inputs import Scalings
 from xchm.networks.registry import NetworkFactory
 from xchm.training.cache import Cache
 from xchm.training.config import TrainingConfig
 from xchm.training.evaluate import BlockPredictor
-from xchm.training.optim import TrainingStep, tall_weights
+from xchm.training.optim import Arrays, TrainingStep, tall_weights
 from xchm.training.sampler import CropSampler
 from xchm.training.split import Block
 
@@ -39,8 +39,6 @@ _STOPPING_HALO = 4
 _BLOCK_NOISE, _LABEL_NOISE = 0.1, 1.0
 _GROUPS = "weights", "best_weights", "optimisers"
 
-Arrays = dict[str, np.ndarray]
-
 
 @dataclass(frozen=True, eq=False)
 class TrainingJob:
@@ -50,7 +48,7 @@ class TrainingJob:
     config: TrainingConfig
     sampler: CropSampler
     validation: Sequence[Block]
-    scalings: Sequence[Scaling]
+    scalings: Scalings
     target: Target
     percentiles: np.ndarray
     is_fine_tuning: bool

@@ -6,11 +6,13 @@ import numpy as np
 
 from xchm.core.jit import kernel
 
+Array = np.ndarray
+
 _BLOCK = 512  # This many cells are processed together, so that they stay in the fastest cache.
 
 
 @kernel
-def average(pixels: np.ndarray, top: int, left: int, means: np.ndarray) -> None:
+def average(pixels: Array, top: int, left: int, means: Array) -> None:
     """Average the seen pixels in cells of 4 by 4. The first cell starts at (-top, -left)."""
     dates, bands, height, width = pixels.shape
     rows, columns = means.shape[2:]
@@ -42,7 +44,7 @@ def average(pixels: np.ndarray, top: int, left: int, means: np.ndarray) -> None:
 
 
 @kernel
-def keep_lowest(values: np.ndarray, ranked: np.ndarray) -> None:
+def keep_lowest(values: Array, ranked: Array) -> None:
     """Sort each column's lowest values into ``ranked``, which must start above all of them."""
     carried = np.empty(_BLOCK, values.dtype)
     for start in range(0, values.shape[1], _BLOCK):
@@ -57,9 +59,7 @@ def keep_lowest(values: np.ndarray, ranked: np.ndarray) -> None:
 
 
 @kernel
-def log_densities(
-    spectra: np.ndarray, peaks: np.ndarray, centres: np.ndarray, matrices: np.ndarray
-) -> np.ndarray:
+def log_densities(spectra: Array, peaks: Array, centres: Array, matrices: Array) -> Array:
     """Give each Gaussian's log density for spectra (band, cell).
 
     It is a loop because BLAS would start more threads inside a worker's thread.
@@ -86,12 +86,7 @@ def log_densities(
 
 @kernel
 def add_terms(
-    sums: np.ndarray,
-    bins: np.ndarray,
-    pixels: np.ndarray,
-    knots: np.ndarray,
-    factors: np.ndarray,
-    floor: float,
+    sums: Array, bins: Array, pixels: Array, knots: Array, factors: Array, floor: float
 ) -> None:
     """Add each pixel's terms to ``sums`` (bin, term), in the order of `metrics.TERMS`.
 
@@ -131,9 +126,7 @@ def add_terms(
                     sums[row, term] += terms[term]
 
 
-def sums_within(
-    positions: np.ndarray, weights: np.ndarray, centres: np.ndarray, radii: np.ndarray
-) -> np.ndarray:
+def sums_within(positions: Array, weights: Array, centres: Array, radii: Array) -> Array:
     """Sum ``weights`` (pixel, kind) within each radius of each centre, as (radius, centre, kind).
 
     A distance is rows plus columns. Turned by 45°, such a neighbourhood is a square, which is the
@@ -158,13 +151,8 @@ def sums_within(
 
 @kernel
 def _sums_in_squares(
-    ranks: np.ndarray,
-    weights: np.ndarray,
-    levels: int,
-    ends: np.ndarray,
-    sides: np.ndarray,
-    queries: np.ndarray,
-) -> np.ndarray:
+    ranks: Array, weights: Array, levels: int, ends: Array, sides: Array, queries: Array
+) -> Array:
     """Add the pixels to a Fenwick tree one by one, and query it at both ends of each square."""
     squares, kinds = ends.shape[1], weights.shape[1]
     tree, sums, entered = np.zeros((levels + 1, kinds)), np.zeros((squares, kinds)), 0

@@ -18,25 +18,36 @@ from torch.nn import functional as F
 from xchm.core.jit import kernel
 from xchm.core.windows import Window, window_shape
 from xchm.engines.cpu.log_table import Tables, make_tables, read_row
-from xchm.engines.cpu.matmul import ROWS, accumulate, pack
-from xchm.engines.cpu.simd import LANES, clip, exp, inlined, load, sqrt, store, zeros
+from xchm.engines.cpu.simd import (
+    LANES,
+    ROWS,
+    accumulate,
+    clip,
+    exp,
+    inlined,
+    load,
+    pack,
+    sqrt,
+    store,
+    zeros,
+)
 from xchm.engines.devices import one_thread, true_float32
 from xchm.networks.attention import FEATURES, LEAST_VARIANCE, LEAST_WEIGHT, SCORE_LIMIT, Attention
-from xchm.networks.inputs import InputTile, Scaling
+from xchm.networks.inputs import InputTile, Scalings
 
 # With the context's pixel on each side, a block is a whole number of `ROWS` wide, and three of
 # its rows of every date fit in the second-level cache.
 _BLOCK = 94, 8 * ROWS - 2
 
 Array = np.ndarray
+Corner = tuple[int, int]
+Terms = tuple[Array, Array, Array]  # The biases of each date, the kernels, and the scores' weights.
 
 
 class AttentionEnsemble:
     """It runs in true float32 even with ``half``, because 16 bits would not be faster."""
 
-    def __init__(
-        self, networks: Sequence[Attention], scalings: Sequence[Scaling], half: bool
-    ) -> None:
+    def __init__(self, networks: Sequence[Attention], scalings: Scalings, half: bool) -> None:
         layout = torch.channels_last
         self.networks = [n.requires_grad_(False).to(memory_format=layout) for n in networks]
         self.tables = make_tables(scalings[0])
@@ -88,12 +99,7 @@ def _silu(x: Any) -> Any:
 
 @kernel
 def _pool(
-    pixels: Array,
-    valid: Array,
-    corner: tuple[int, int],
-    tables: Tables,
-    terms: tuple[Array, Array, Array],
-    pooled: Array,
+    pixels: Array, valid: Array, corner: Corner, tables: Tables, terms: Terms, pooled: Array
 ) -> None:
     """Fill (member, y, x, mean or deviation) for the block from ``corner`` on."""
     dates, bands = pixels.shape[:2]

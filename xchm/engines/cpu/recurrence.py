@@ -18,13 +18,19 @@ from xchm.core.jit import kernel
 from xchm.core.windows import Window, widen
 from xchm.engines.cpu import winograd
 from xchm.engines.cpu.log_table import make_tables, read_image
-from xchm.engines.cpu.matmul import depths, matmul, pack, quantise_columns, quantise_row
-from xchm.engines.cpu.simd import HAS_INT16_PRODUCTS
+from xchm.engines.cpu.simd import (
+    HAS_INT16_PRODUCTS,
+    depths,
+    matmul,
+    pack,
+    quantise_columns,
+    quantise_row,
+)
 from xchm.engines.cpu.winograd import PATCH, STRIP, Array
 from xchm.engines.devices import one_thread, true_float32
 from xchm.engines.folding import FoldedGates, borders
 from xchm.networks.convlstm import GATES, HIDDEN, ConvLSTM
-from xchm.networks.inputs import InputTile, Scaling, is_reflectance, standardise
+from xchm.networks.inputs import InputTile, Scalings, is_reflectance, standardise
 
 _HEAD_ROWS = 32
 
@@ -39,9 +45,7 @@ _training_buffers: WeakKeyDictionary[ConvLSTM, _Buffers] = WeakKeyDictionary()
 class ConvLSTMEnsemble:
     """Runs the members one after another. With ``half``, an x86 processor multiplies in int16."""
 
-    def __init__(
-        self, networks: Sequence[ConvLSTM], scalings: Sequence[Scaling], half: bool
-    ) -> None:
+    def __init__(self, networks: Sequence[ConvLSTM], scalings: Scalings, half: bool) -> None:
         engine = Int16Engine if half and HAS_INT16_PRODUCTS else WinogradEngine
         self.members, self.scalings = [engine(network) for network in networks], scalings
         self.tables = make_tables(scalings[0]) if is_reflectance(scalings) else None

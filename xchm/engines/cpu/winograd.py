@@ -32,6 +32,7 @@ STRIP = 48  # Patches at a time, so that their spectra stay in cache.
 _G = torch.tensor([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
 
 Array = np.ndarray
+Pair = tuple[Array, Array]  # Such as the hidden state and the cell state.
 Pixel = tuple[int, int, int]
 
 
@@ -184,7 +185,7 @@ def output_transform(
     patches: Array,
     valid: Array,
     edges: Array,
-    state: tuple[tuple[Array, Array], tuple[Array, Array]],
+    state: tuple[Pair, Pair],
     activations: Array,
 ) -> None:
     """Advance the patches' state. ``activations`` has room for every patch, or for one."""
@@ -204,8 +205,8 @@ def output_transform_backward(
     patches: Array,
     valid: Array,
     d_edges: Array,
-    cells: tuple[Array, Array],
-    d_state: tuple[Array, Array],
+    cells: Pair,
+    d_state: Pair,
     d_products: Array,
 ) -> None:
     """Differentiate `output_transform`. This uses up ``activations``."""
@@ -274,13 +275,7 @@ def edge_index(side: int, y: int, x: int, height: int, width: int) -> int:
 
 @inlined
 def update_pixel(
-    gates: Array,
-    row: int,
-    pixel: Pixel,
-    valid: Array,
-    edges: Array,
-    before: tuple[Array, Array],
-    after: tuple[Array, Array],
+    gates: Array, row: int, pixel: Pixel, valid: Array, edges: Array, before: Pair, after: Pair
 ) -> None:
     """Advance one pixel's state from ``gates[row]``, and leave the activations there."""
     n, y, x = pixel
@@ -316,13 +311,7 @@ def _activations(gates: Array, row: int, c: int) -> tuple[Any, Any, Any, Any]:
 
 @inlined
 def differentiate_pixel(
-    gates: Array,
-    row: int,
-    pixel: Pixel,
-    valid: Array,
-    d_edges: Array,
-    cells: tuple[Array, Array],
-    d_state: tuple[Array, Array],
+    gates: Array, row: int, pixel: Pixel, valid: Array, d_edges: Array, cells: Pair, d_state: Pair
 ) -> None:
     """Undo `update_pixel` for a valid pixel: its activations become the gates' gradients.
 

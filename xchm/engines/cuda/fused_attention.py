@@ -18,14 +18,14 @@ from xchm.engines.cuda.im2col import (
     row_taps,
 )
 from xchm.networks.attention import FEATURES, SCORE_LIMIT, Attention
-from xchm.networks.inputs import InputTile, Scaling
+from xchm.networks.inputs import InputTile, Scalings
 
 _BLOCK = 8, 8
 
 
 class FusedAttention:
     def __init__(
-        self, networks: Sequence[Attention], scalings: Sequence[Scaling], device: torch.device
+        self, networks: Sequence[Attention], scalings: Scalings, device: torch.device
     ) -> None:
         self.networks = [network.requires_grad_(False).to(device) for network in networks]
         self.scalings, scaling = scalings, scalings[0][:2]

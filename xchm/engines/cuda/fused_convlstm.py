@@ -19,7 +19,7 @@ from xchm.engines.cuda.fused_gates import SPILL, backward_step, forward_step
 from xchm.engines.cuda.im2col import LINE, Im2Col, count_blocks, pad, padded_shape, row_taps, unpad
 from xchm.engines.folding import EdgeCorrection, FoldedGates, borders
 from xchm.networks.convlstm import GATES, HIDDEN, ConvLSTM
-from xchm.networks.inputs import InputTile, Observations, Scaling, scalings_on, standardise
+from xchm.networks.inputs import InputTile, Observations, Scalings, scalings_on, standardise
 
 _ROWS = range(-2, 3)
 
@@ -42,7 +42,7 @@ TILING = Tiling((8, 16), 32, 4, 3)
 
 class FusedConvLSTM:
     def __init__(
-        self, networks: Sequence[ConvLSTM], scalings: Sequence[Scaling], device: torch.device
+        self, networks: Sequence[ConvLSTM], scalings: Scalings, device: torch.device
     ) -> None:
         self.networks = [network.requires_grad_(False).to(device) for network in networks]
         self.scalings, self.tiling = scalings_on(device, scalings), TILING
