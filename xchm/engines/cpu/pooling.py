@@ -17,20 +17,9 @@ from torch.nn import functional as F
 
 from xchm.core.jit import kernel
 from xchm.core.windows import Window, window_shape
+from xchm.engines.cpu import simd
 from xchm.engines.cpu.log_table import Tables, make_tables, read_row
-from xchm.engines.cpu.simd import (
-    LANES,
-    ROWS,
-    accumulate,
-    clip,
-    exp,
-    inlined,
-    load,
-    pack,
-    sqrt,
-    store,
-    zeros,
-)
+from xchm.engines.cpu.simd import LANES, ROWS, clip, exp, inlined, load, store, zeros
 from xchm.engines.devices import one_thread, true_float32
 from xchm.networks.attention import FEATURES, LEAST_VARIANCE, LEAST_WEIGHT, SCORE_LIMIT, Attention
 from xchm.networks.inputs import InputTile, Scalings
@@ -54,8 +43,8 @@ class AttentionEnsemble:
         # Each row of a kernel meets three pixels' bands, which lie side by side.
         kernels = [n.features.weight.permute(2, 3, 1, 0).flatten(1, 2) for n in networks]
         self.weights = (
-            pack(torch.cat(kernels)),
-            pack(torch.stack([n.scores.weight.flatten(1).T for n in networks])),
+            simd.pack(torch.cat(kernels)),
+            simd.pack(torch.stack([n.scores.weight.flatten(1).T for n in networks])),
         )
 
     def __call__(self, tile: InputTile, keep: Window) -> Array:
@@ -127,12 +116,12 @@ def _pool(
                         six = bias, bias, bias, bias, bias, bias
                         for dy in range(3):
                             at = (y + dy) % 3, t, x * bands
-                            six = accumulate(six, rows, at, bands, kernels, 3 * member + dy, c)
+                            six = simd.accumulate(six, rows, at, bands, kernels, 3 * member + dy, c)
                         for i in range(ROWS):
                             store(features, (i, c), _silu(six[i]))
                     for c in range(0, FEATURES, LANES):
                         six = zeros(), zeros(), zeros(), zeros(), zeros(), zeros()
-                        six = accumulate(six, features, (0, 0), FEATURES, scorers, member, c)
+                        six = simd.accumulate(six, features, (0, 0), FEATURES, scorers, member, c)
                         for i in range(ROWS):
                             store(scores, (i, c), weight(six[i]))
                     _add(features, scores, seen, sums)
@@ -166,7 +155,7 @@ def moments(total: Any, first: Any, second: Any) -> tuple[Any, Any]:
     """Turn the sums into the weighted mean and deviation."""
     share = 1.0 / (total + LEAST_WEIGHT)
     mean = first * share
-    return mean, sqrt(clip(second * share - mean * mean, 0.0, np.inf) + LEAST_VARIANCE)
+    return mean, simd.sqrt(clip(second * share - mean * mean, 0.0, np.inf) + LEAST_VARIANCE)
 
 
 def pooled_forward(network: Attention, images: Tensor, valid: Tensor, days: Tensor) -> Tensor:

@@ -16,16 +16,9 @@ from torch import Tensor
 
 from xchm.core.jit import kernel
 from xchm.core.windows import Window, widen
-from xchm.engines.cpu import winograd
+from xchm.engines.cpu import simd, winograd
 from xchm.engines.cpu.log_table import make_tables, read_image
-from xchm.engines.cpu.simd import (
-    HAS_INT16_PRODUCTS,
-    depths,
-    matmul,
-    pack,
-    quantise_columns,
-    quantise_row,
-)
+from xchm.engines.cpu.simd import HAS_INT16_PRODUCTS, depths, matmul, pack
 from xchm.engines.cpu.winograd import PATCH, STRIP, Array
 from xchm.engines.devices import one_thread, true_float32
 from xchm.engines.folding import FoldedGates, borders
@@ -128,7 +121,7 @@ class Int16Engine(WinogradEngine):
     """The same with its products in int16, which rounds less than bfloat16 does."""
 
     def _pack(self, spectra: Tensor) -> Array:
-        packed, self.units = quantise_columns(spectra)
+        packed, self.units = simd.quantise_columns(spectra)
         return packed
 
     def _workspace(self) -> tuple[Array, Array, Units | None]:
@@ -163,7 +156,7 @@ def _forward_date(
         else:
             for p in range(len(strip)):
                 winograd.input_transform(image, state[0][0], strip[p : p + 1], spectra)
-                quantise_row(spectra, 2 * weights.shape[2], left.view(np.int16), units[0], p)
+                simd.quantise_row(spectra, 2 * weights.shape[2], left.view(np.int16), units[0], p)
         matmul(left, weights, depth, units, products, len(strip))
         winograd.output_transform(products, bias, strip, valid, edges, state, gates)
 

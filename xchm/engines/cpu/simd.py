@@ -7,13 +7,13 @@ instructions. `load` and `store` check no bounds: callers pad their arrays.
 An x86 processor multiplies pairs of int16 at up to twice the rate of float32. For those products,
 each lane of a vector carries two int16, or one int32 sum, in the bits of its float.
 
-The matrix products are small, and their right-hand side is packed once.
-BLAS packs both operands at every call, which is a large share of products this small, and
-has a thread pool of its own to keep in check.
+The matrix products are small, and their right-hand side is packed once. BLAS packs both operands
+at every call, which is a large share of products this small, and has a thread pool of its own to
+keep in check.
 
-For int16 products, all rows and columns are scaled to the same length.
-No number can then pass 2¹⁵ and, by Cauchy and Schwarz, no sum 2³¹, whatever the imagery. The
-rounding is about a ten-thousandth of a typical number: a tenth of bfloat16's.
+For int16 products, all rows and columns are scaled to the same length. No number can then pass 2¹⁵
+and, by Cauchy and Schwarz, no sum 2³¹, whatever the imagery. The rounding is about a ten-thousandth
+of a typical number: a tenth of bfloat16's.
 """
 
 from __future__ import annotations
