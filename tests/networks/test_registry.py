@@ -26,6 +26,7 @@ def define_network():
             super().__init__()
             self.first = nn.Conv2d(channels, width, 3, padding=1)
             self.norm = nn.BatchNorm2d(width)
+            self.register_buffer("unused", torch.empty(0))
             self.second = nn.Conv2d(width, width, 3, padding=1)
             self.last = nn.Conv2d(width, outputs, 1)
 
@@ -99,6 +100,7 @@ def test_an_entry_point_needs_no_call(fitted, tmp_path):
         ({"training_defaults": {"speed": 1}}, {}, "speed"),
         ({}, {"architecture_config": {"depth": 3}}, "Can't build.*depth"),
         ({}, {"architecture_config": {"width": torch.relu}}, "stored as JSON"),
+        ({}, {"architecture_config": {"width": 300}, "members": 64}, "at most 128 MiB"),
         ({}, {"loss": "mse"}, "only for"),
     ],
 )

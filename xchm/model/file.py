@@ -6,7 +6,7 @@ memory, and keeps that text, so it keeps its identity too.
 
 import hashlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
@@ -63,13 +63,18 @@ def checksum(text: bytes, weights: Weights) -> str:
 
 def encode(stored: StoredSpec, weights: Weights) -> bytes:
     metadata = {"xchm_format": str(stored.version), "spec": stored.text.decode()}
-    content = save(dict(weights), metadata | {"sha256": checksum(stored.text, weights)})
-    if len(content) > LARGEST_FILE:
+    check_storable(weights.values())
+    return save(dict(weights), metadata | {"sha256": checksum(stored.text, weights)})
+
+
+def check_storable(arrays: Collection[np.ndarray]) -> None:
+    """Refuse weights that could not be loaded again."""
+    size = sum(values.nbytes for values in arrays)
+    if size > LARGEST_FILE or not all(np.isfinite(values).all() for values in arrays):
         raise ModelError(
-            f"The model takes {len(content) >> 20} MiB, and a file may hold {LARGEST_FILE >> 20}. "
-            "Fit fewer members, or a smaller network."
+            f"A model's weights must be finite, and take at most {LARGEST_FILE >> 20} MiB. These "
+            f"take {size >> 20} MiB. Fit fewer members, or change the network."
         )
-    return content
 
 
 def read(source: str | os.PathLike[str]) -> tuple[Spec | PlotSpec, StoredSpec, Weights]:

@@ -15,7 +15,7 @@ from xchm.errors import ModelError
 from xchm.model import file
 from xchm.model.spec import PlotSpec, Scores, Spec
 from xchm.networks.inputs import count_channels
-from xchm.networks.registry import MISFIT, NetworkFactory, find_architecture
+from xchm.networks.registry import ARCHITECTURES, MISFIT, NetworkFactory, find_architecture
 from xchm.options import OPTIONS
 
 # The class for each kind of spec. It is imported only when a file of that kind is opened.
@@ -125,8 +125,9 @@ class Model:
         Their shapes are compared with the network's when that is built, which needs PyTorch.
         """
         shapes = [{name: w.shape for name, w in member.items()} for member in self.members()]
-        is_whole = shapes[0] and all(values.size for values in self.weights.values())
-        if not is_whole or any(found != shapes[0] for found in shapes):
+        is_ours = self.spec.architecture in ARCHITECTURES  # Others may have an empty buffer.
+        is_cut = is_ours and not all(values.size for values in self.weights.values())
+        if is_cut or not shapes[0] or any(found != shapes[0] for found in shapes):
             raise ModelError(MISFIT)
 
     def __dask_tokenize__(self) -> str:

@@ -13,6 +13,7 @@ from msgspec import json
 from xchm.engines.select import rounding_ensembles
 from xchm.errors import XchmError
 from xchm.imagery.sensors import Covariate
+from xchm.model.file import check_storable
 from xchm.networks.base import weights_of
 from xchm.networks.registry import ARCHITECTURES, NetworkFactory, find_architecture
 from xchm.training.cache import CHECKPOINT, Part
@@ -67,6 +68,7 @@ class NetworkLearner:
         is_ours = ensemble.architecture in ARCHITECTURES
         if ensemble.config or not is_ours:
             self.factory.check()
+            check_storable([*weights_of(self.factory.from_seed(0)).values()] * ensemble.members)
         if config.loss == "mse" and not is_ours:
             raise XchmError(f"loss='mse' is only for {ARCHITECTURES}. Use 'nll' or 'weighted'.")
 
