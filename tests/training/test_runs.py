@@ -46,7 +46,7 @@ def leftovers(folder):
 
 @contextmanager
 def counting_steps(monkeypatch, crash_at=None):
-    """Every step is a leg of its own."""
+    """Every step is an interval of its own."""
     steps, draw = [], sampler.CropSampler.draw
 
     def counted(*arguments):
@@ -79,16 +79,16 @@ def test_an_interrupted_fit_resumes_to_the_same_model(scene, undisturbed, monkey
     assert not leftovers(temporary)
 
 
-def test_legs_that_end_beside_a_failing_one_are_saved(scene, monkeypatch, temporary):
-    together, run_leg = threading.Barrier(3, timeout=60), distributed.train_interval
+def test_intervals_that_end_beside_a_failing_one_are_saved(scene, monkeypatch, temporary):
+    together, run_interval = threading.Barrier(3, timeout=60), distributed.train_interval
 
-    def leg(*arguments):
+    def interval(*arguments):
         if not together.wait():
             raise MemoryError
         time.sleep(0.1)
-        return run_leg(*arguments)
+        return run_interval(*arguments)
 
-    monkeypatch.setattr(distributed, "train_interval", leg)
+    monkeypatch.setattr(distributed, "train_interval", interval)
     with dask.config.set(num_workers=3), pytest.raises(MemoryError):
         scene[0].chm.fit(scene[1], **QUICK | {"members": 3, "device": "cpu"})
     assert len(leftovers(temporary)) == 2
@@ -124,14 +124,14 @@ def test_members_train_on_a_clusters_workers(scene, undisturbed, client, monkeyp
 
 
 def test_workers_that_cannot_see_the_cache_get_a_copy(scene, undisturbed, monkeypatch, tmp_path):
-    folders, run_leg, own_copy = set(), distributed.train_interval, distributed._own_copy
+    folders, run_interval, own_copy = set(), distributed.train_interval, distributed._own_copy
 
     def elsewhere(cache, worker):
         return [own_copy(cache, worker)]
 
     monkeypatch.setattr(distributed, "_places_to_look", elsewhere)
     monkeypatch.setattr(
-        distributed, "train_interval", lambda *a: folders.add(a[1].folder) or run_leg(*a)
+        distributed, "train_interval", lambda *a: folders.add(a[1].folder) or run_interval(*a)
     )
     options = {"processes": False, "dashboard_address": "127.0.0.1:0", "local_directory": tmp_path}
     with Client(n_workers=2, threads_per_worker=1, **options):
