@@ -119,6 +119,8 @@ def test_a_covariate_that_is_absent_or_changed_is_refused_or_flagged(scene):
         (layer.assign(z=layer.z.assign_attrs(units="ft")), "in m from terrain.*in ft"),
         (layer.expand_dims(time=cube.time.values), "now gives a time series"),
         (layer.assign_coords(x=layer.x + 10), "must lie on the cube's grid"),
+        (layer.expand_dims(band=2), "'band'.*one variable for each channel"),
+        (layer.drop_vars("z"), "gives no variable"),
     ]:
         xchm.register_sensor("terrain", Layer(lambda _, changed=changed: changed))
         with pytest.raises(CubeError, match=message):
@@ -136,3 +138,10 @@ def test_a_covariate_that_is_absent_or_changed_is_refused_or_flagged(scene):
         cube.chm.predict(model)
     with pytest.raises(XchmError, match=r"covariates=.*init="):
         cube.chm.fit(height, init=model, covariates=[])
+
+
+@pytest.mark.parametrize("covariates", [["radar", "radar"], {"radar": 1}, [None]])
+def test_covariates_are_names_that_stand_once(scene, covariates):
+    xchm.register_sensor("radar", Radar(scene[1]))
+    with pytest.raises(XchmError, match="each registered sensor once"):
+        scene[0].chm.fit(scene[1], covariates=covariates, **QUICK)

@@ -110,6 +110,14 @@ def test_a_faulty_network_is_refused_before_training(scene, residual, changes, o
         scene[0].chm.fit(scene[1], architecture="changed", **options)
 
 
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+@pytest.mark.parametrize("architecture", ["attention", "convlstm"])
+@pytest.mark.parametrize("width", [0, -1, 2.5, "wide"])
+def test_an_impossible_width_is_refused(scene, architecture, width):
+    with pytest.raises(XchmError, match="Correct architecture_config="):
+        scene[0].chm.fit(scene[1], architecture=architecture, architecture_config={"width": width})
+
+
 def test_names_and_classes_are_checked(residual):
     for name, network in ("convlstm", residual), ("a b", residual), ("fine", residual(1, 2)):
         with pytest.raises(XchmError, match=r"can't name|subclass"):

@@ -115,7 +115,7 @@ def describe_channels(channels: Sequence[str], units: str | None, has_dates: boo
 
 def open_covariate(name: str, cube: Cube, slots: tuple[Slot, ...]) -> Covariate:
     """Ask a registered sensor for the cube's area and period, and check what it gives."""
-    if not isinstance(name, str) or name not in _SENSORS:
+    if name not in _SENSORS:
         raise CubeError(
             f"The covariate {name!r:.80} is not one of the registered sensors, {list(_SENSORS)}. "
             "Call xchm.register_sensor() first."
@@ -127,10 +127,14 @@ def open_covariate(name: str, cube: Cube, slots: tuple[Slot, ...]) -> Covariate:
         data = data.to_dataset(name=data.name or name)
     dims = {frozenset(layer.dims) for layer in data.values()}
     has_dates = dims == {frozenset(("time", "y", "x"))} and data["time"].dtype.kind == "M"
-    if not (has_dates or dims == {frozenset("yx")}) or not grid.matches(cube.grid):
+    if not (has_dates or dims == {frozenset("yx")}):
         raise CubeError(
-            f"The covariate {name} must lie on the cube's grid, and all of its variables must have "
-            "the dimensions (y, x) or all (time, y, x). Use .rio.reproject_match(like)."
+            f"The covariate {name} gives {sorted(map(sorted, dims)) or 'no variable'}. Give one "
+            "variable for each channel, all on (y, x), or all on (time, y, x) with dates as time."
+        )
+    if not grid.matches(cube.grid):
+        raise CubeError(
+            f"The covariate {name} must lie on the cube's grid. Use .rio.reproject_match(like)."
         )
     data = xr.decode_cf(data)  # This turns a declared nodata value into NaN.
     if not has_dates:

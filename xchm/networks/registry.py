@@ -88,7 +88,7 @@ def find_architecture(name: str, package: str | None = None) -> type[nn.Module] 
     if name in installed:
         return installed[name]
     known = ", ".join(map(repr, {**_BUILT_IN, **_registered, **installed}))
-    fix = f"Install and import the package {package}, or call" if package else "Or call"
+    fix = f"Install and import the package {package}, or call" if package else "For your own, call"
     raise ModelError(
         f"architecture= must be one of {known}; got {name!r}. {fix} "
         f"xchm.register_architecture({name!r}, ...) first."
@@ -166,7 +166,7 @@ class NetworkFactory:
         name = self.cls.__name__
         try:
             network, _ = self.from_seed(0), self.training_defaults
-        except TypeError as error:
+        except (TypeError, ValueError, IndexError, RuntimeError) as error:
             raise XchmError(
                 f"Can't build {name}(channels, outputs, **architecture_config): {error}. Correct "
                 "architecture_config=, or the class and its training_defaults."

@@ -85,6 +85,8 @@ class EnsembleConfig:
         """Open the covariates of each cube. A model that is fine-tuned keeps its own."""
         if names is not None:
             names = list(names) if isinstance(names, list | tuple) else [names]
+            if not all(isinstance(name, str) and names.count(name) == 1 for name in names):
+                raise XchmError("covariates= must name each registered sensor once, in a list.")
         if self.init:
             spec = self.init.spec
             _check_as_init("covariates", names, [group.name for group in spec.inputs[1:]])
